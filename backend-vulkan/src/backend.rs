@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
-use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches, read_paged_caches};
+use ferrule_runtime::compiler::passes::{
+    add_key_bounds, fold_half_casts, merge_groups, pad_heads, read_half_caches, read_paged_caches, use_group_norms,
+};
 use ferrule_runtime::graph::{
-    Algorithm, Cell, DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor,
+    Algorithm, DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor,
 };
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
@@ -17,7 +19,7 @@ use crate::custom::CubeKernel;
 use crate::driver::{Adapter, Buffer, Instance, Location};
 use crate::error::{Error, Result};
 use crate::executable::VulkanExecutable;
-use crate::half_precision::store_rounded;
+use crate::half_precision::{effective, half_type, store_rounded};
 use crate::kernels::flash_tile::FlashTile;
 use crate::kernels::gemm_args::is_tiled;
 use crate::kernels::gemm_tile::GEMM_TILES;
@@ -115,23 +117,28 @@ impl Backend for Vulkan {
                 Op::Custom(operator) => operator.kernel::<CubeKernel>().is_some(),
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
                 Op::Scan(_) | Op::Sort { .. } => true,
-                Op::Algorithm(Algorithm::TopK { .. } | Algorithm::GatherElements { .. }) => true,
-                Op::Algorithm(Algorithm::Recurrent(Cell::Rnn | Cell::GruResetAfter | Cell::Lstm)) => {
-                    node.shape()[3].known().is_some_and(|hidden| hidden as usize <= recurrent::MAX_HIDDEN)
+                Op::Algorithm(
+                    Algorithm::TopK { .. } | Algorithm::GatherElements { .. } | Algorithm::NonMaxSuppression,
+                ) => true,
+                Op::Algorithm(Algorithm::Recurrent(cell)) => {
+                    node.shape()[3].known().is_some_and(|hidden| recurrent::is_fused(*cell, hidden as usize))
                 }
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
                 Op::MatMul if node.dtype() == DType::BF16 => false,
                 Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
                 Op::QuantizedMatMul { .. } => is_float && node.has_panels() && self.has_type(DType::F16),
-                Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
+                Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() <= 3,
                 Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
                 Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_float && windows.len() == 2,
-                Op::Softmax | Op::Norm { .. } => is_float,
+                Op::Softmax | Op::Norm { .. } | Op::GroupNorm { .. } => is_float,
                 Op::Attention { scores, .. } => {
                     let head_size =
                         |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
-                    let tiles = FlashTile::all([0, 2].map(head_size), &self.context.device.adapter.limits);
+                    let tiles = FlashTile::all(
+                        [0, 2].map(|input| head_size(input).next_multiple_of(4)),
+                        &self.context.device.adapter.limits,
+                    );
                     self.runs_program(scores) && !tiles.is_empty()
                 }
                 _ => false,
@@ -161,14 +168,20 @@ impl Backend for Vulkan {
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
-        // Converting by integer arithmetic would cost more than `f16` saves.
-        let lacks_f16 = options.precision == Precision::F16 && !self.context.device.adapter.features.float16;
-        let precision = if lacks_f16 { Precision::Auto } else { options.precision };
-        let graph = fold_half_casts(&read_half_caches(&read_paged_caches(&add_key_bounds(graph)?)?)?)?;
+        let adapter = &self.context.device.adapter;
+        let precision = effective(adapter, options.precision);
+        let mut graph = read_half_caches(&read_paged_caches(&pad_heads(&add_key_bounds(graph)?, 4)?)?)?;
+        if options.fuse {
+            graph = use_group_norms(&graph)?;
+        }
+        if let Some(fragment) = half_type(precision).and_then(|half| adapter.fragment_of(half)) {
+            graph = merge_groups(&graph, fragment.k)?;
+        }
+        let graph = fold_half_casts(&graph)?;
         let mut schedule = Schedule::with_updates(&graph, options.fuse, |_| true)?;
         drop(graph);
         if options.fuse {
-            schedule = schedule.with_row_prologues();
+            schedule = schedule.with_row_prologues().with_strided_images();
         }
         if precision == Precision::F32 {
             schedule.forbid_rounding();

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::kernels::coopmat::conv_tile::ConvTile;
 use crate::kernels::coopmat::gemm_tile::CoopmatTile;
 use crate::kernels::gemm_tile::GemmTile;
+use crate::probes::Probes;
 use crate::shader::Pipelines;
 use crate::weights::{Packing, Uploaded};
 
@@ -17,6 +18,7 @@ pub(crate) struct Context {
     pub(crate) id: String,
     pub(crate) device: Arc<Device>,
     pub(crate) pipelines: Arc<Pipelines>,
+    pub(crate) probes: Probes,
     /// Weights without a packing lie as they are.
     pub(crate) weights: WeightStore<Option<Packing>, Uploaded>,
     /// The tiles of the SIMT GEMM that fit the device.
@@ -48,6 +50,7 @@ impl Context {
             id,
             pipelines: Arc::new(Pipelines::new(device.clone())),
             device,
+            probes: Probes::default(),
             weights: WeightStore::default(),
             tiles,
             coopmat_tiles,

@@ -8,6 +8,7 @@ use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Options, Plan, Precision, Result};
 
 use crate::context::Context;
+use crate::half_precision::half_type;
 use crate::plan::{RecordedPlan, StepInfo};
 use crate::subnormals;
 use crate::weights::Weights;
@@ -40,6 +41,13 @@ impl VulkanExecutable {
     ) -> Result<Self> {
         let weights =
             Arc::new(Weights::upload(context, &schedule, precision).map_err(|failure| context.report(failure))?);
+        let Context { device, probes, .. } = &**context;
+        probes.find_limits(device, options).map_err(|error| context.report(error))?;
+        let has_attention = schedule.kernels.iter().any(|kernel| matches!(kernel.op, Some(Op::Attention { .. })));
+        if has_attention && let Some(fragment) = half_type(precision).and_then(|half| device.adapter.fragment_of(half))
+        {
+            probes.find_layouts(device, fragment, options).map_err(|error| context.report(error))?;
+        }
         let emulating = subnormals::kernels_to_emulate(&schedule, context.device.adapter.features);
         schedule.retain_weights(|_| false)?;
         let mut infos = Vec::new();

@@ -1,22 +1,52 @@
-//! What [`Precision::F16`] rounds: the operands of matmuls, convolutions and attention, and nothing else.
+//! What [`Precision::F16`] and [`Precision::Bf16`] round: the operands of matmuls, convolutions and attention, and nothing else.
 //!
-//! An intermediate value is stored as `f16` only if one of those would round it anyway. Masks, scores, variances and
+//! An intermediate value is stored in half precision only if one of those would round it anyway. Masks, scores, variances and
 //! sums that only a norm reads, such as a decoder's residual stream, stay in `f32` with its range. So does all
-//! arithmetic, since kernels convert `f16` to `f32` as they load it.
+//! arithmetic, since kernels widen what they load.
 
 use ferrule_runtime::Precision;
 use ferrule_runtime::graph::{DType, Op, Size};
 use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
 
+use crate::driver::Adapter;
+
 /// A matmul with a smaller K gains nothing from tensor cores. Often it is no layer but a formula, such as RoPE's
 /// angles.
 const MIN_K: i64 = 16;
 
+/// The type that a precision rounds to.
+pub(crate) fn half_type(precision: Precision) -> Option<DType> {
+    match precision {
+        Precision::F16 => Some(DType::F16),
+        Precision::Bf16 => Some(DType::BF16),
+        _ => None,
+    }
+}
+
+/// The precision that a device makes of the one that is asked for. Without the instructions, rounding would cost more than it saves.
+pub(crate) fn effective(adapter: &Adapter, precision: Precision) -> Precision {
+    match precision {
+        Precision::F16 if !adapter.features.float16 => Precision::Auto,
+        Precision::Bf16 if adapter.fragment_of(DType::BF16).is_none() => Precision::Auto,
+        _ => precision,
+    }
+}
+
+/// Whether `kernel` turns an `f32` into an `f16` only because of the precision.
+pub(crate) fn may_overflow(kernel: &Kernel, precision: Precision) -> bool {
+    let narrows = |part: &Kernel| {
+        let mut results = part.program.outputs().iter().zip(&part.outputs);
+        results.any(|(&result, output)| part.program.dtype(result) == DType::F32 && output.dtype == DType::F16)
+    };
+    let loads_wide = rounded(kernel, precision).iter().any(|input| input.dtype != DType::F16);
+    precision == Precision::F16 && (loads_wide || kernel.parts().any(narrows))
+}
+
 /// The inputs of `kernel` that it may round.
 pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
     let is_large_k = |k: &[Size]| Size::product(k).known().is_none_or(|k| k >= MIN_K);
+    let Some(half) = half_type(precision) else { return &[] };
     let count = match &kernel.op {
-        _ if precision != Precision::F16 => 0,
         Some(Op::MatMul) if is_large_k(&kernel.inputs[0].shape[kernel.shape.rank() - 1..]) => 2,
         Some(Op::Conv { groups, .. }) if *groups > 1 || is_large_k(&kernel.inputs[1].shape[1..]) => 2,
         Some(Op::QuantizedMatMul { .. }) => 1,
@@ -24,15 +54,16 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
         _ => 0,
     };
     let inputs = &kernel.inputs[..count];
-    // Only a KV cache is read as `bf16`.
+    // A KV cache may have either half-precision type.
     let is_attention = matches!(kernel.op, Some(Op::Attention { .. }));
-    if is_attention || inputs.iter().all(|input| matches!(input.dtype, DType::F32 | DType::F16)) { inputs } else { &[] }
+    if is_attention || inputs.iter().all(|input| [DType::F32, half].contains(&input.dtype)) { inputs } else { &[] }
 }
 
 /// Changes the type of the scratch buffers that are rounded.
 pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
+    let Some(half) = half_type(precision) else { return };
     schedule.store_rounded(
-        DType::F16,
+        half,
         |kernel| rounded(kernel, precision),
         |kernel| if converts(kernel) { Vec::new() } else { kernel.inputs.iter().chain(&kernel.outputs).collect() },
     );
@@ -40,9 +71,9 @@ pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
 
 /// Whether the inputs and outputs of `kernel` may be stored in another type than it computes in.
 fn converts(kernel: &Kernel) -> bool {
-    use Op::{Attention, Conv, Gather, MatMul, Norm, Pool, QuantizedMatMul, Softmax};
+    use Op::{Attention, Conv, Gather, GroupNorm, MatMul, Norm, Pool, QuantizedMatMul, Softmax};
     kernel.op.as_ref().is_none_or(|op| {
         matches!(op, MatMul | QuantizedMatMul { .. } | Conv { .. } | Attention { .. })
-            || matches!(op, Pool { .. } | Softmax | Norm { .. } | Gather { .. })
+            || matches!(op, Pool { .. } | Softmax | Norm { .. } | GroupNorm { .. } | Gather { .. })
     })
 }

@@ -41,6 +41,8 @@ mod half_precision;
 mod int8_ranges;
 mod options;
 mod plan;
+mod probes;
+mod rates;
 mod subnormals;
 mod tensor;
 mod transfer;

@@ -66,6 +66,10 @@ pub enum Feature {
     IntegerDot,
     /// `matrices`: tensor cores, through `VK_KHR_cooperative_matrix`.
     CooperativeMatrix,
+    /// `bf16`: tensor cores for `bf16`, through `VK_KHR_shader_bfloat16`, which `Precision::Bf16` needs.
+    Bf16,
+    /// `layouts`: the kernels that know which thread holds which element of a tensor core's operands.
+    FragmentLayouts,
     /// `mapping`: writing inputs straight into device memory, without a staging buffer.
     Mapping,
 }
@@ -84,6 +88,8 @@ impl Feature {
             Self::Subgroups => features.subgroups = false,
             Self::IntegerDot => features.integer_dot = false,
             Self::CooperativeMatrix => features.cooperative_matrix = false,
+            Self::Bf16 => features.bfloat16 = false,
+            Self::FragmentLayouts => features.fragment_layouts = false,
             Self::Mapping => features.mapping = false,
         }
     }
@@ -102,6 +108,8 @@ impl FromStr for Feature {
             "subgroups" => Self::Subgroups,
             "dot" => Self::IntegerDot,
             "matrices" => Self::CooperativeMatrix,
+            "bf16" => Self::Bf16,
+            "layouts" => Self::FragmentLayouts,
             "mapping" => Self::Mapping,
             _ => return Err(Error::UnknownFeature { name: name.into() }),
         })

@@ -1,8 +1,8 @@
 //! A graph's constants on the device. They are uploaded unless the device's weight store has them already.
 //!
 //! The right operand of a GEMM is prepacked so that it is read in vectors along its columns. That layout does not
-//! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded to `f16`,
-//! unless a weight is too large for that. One that was widened from half precision is stored so again.
+//! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded,
+//! unless a weight is too large for `f16`. One that was widened from half precision is stored so again.
 //! [Int8 weights](crate::int8_ranges) become `f16` too, for tensor cores. Quantised
 //! weights are packed into [panels](crate::kernels::panels).
 
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use crate::access::{CHUNK, View};
 use crate::context::{Context, Failure};
 use crate::driver::{Buffer, Region};
-use crate::half_precision::rounded;
+use crate::half_precision::{half_type, rounded};
 use crate::int8_ranges::{fits_int8, int8_buffers};
 use crate::kernels::gemm_args::is_tiled;
 use crate::kernels::panels::PANEL;
@@ -100,8 +100,9 @@ impl Weights {
         let is_int8 = if context.coopmat_tiles.is_empty() { Vec::new() } else { int8_buffers(schedule) };
         let mut ids: HashMap<usize, Option<WeightId>> = HashMap::new();
         for (position, kernel) in schedule.kernels.iter().enumerate() {
-            let takes_f16 = !rounded(kernel, precision).is_empty()
-                || kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
+            let is_int8 = kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
+            let rounding = half_type(precision).filter(|_| !rounded(kernel, precision).is_empty());
+            let half = if is_int8 { Some(DType::F16) } else { rounding };
             let parts = kernel.weight_parts();
             if let Some(Op::QuantizedMatMul { format, experts, .. }) = kernel.op
                 && let Some(id) = WeightId::of_operands(schedule, parts)
@@ -116,7 +117,7 @@ impl Weights {
             {
                 let buffer = &schedule.buffers[operand.buffer];
                 let Some(id) = *ids.entry(operand.buffer).or_insert_with(|| WeightId::of(buffer)) else { continue };
-                let packing = if number == 1 { packing(kernel, buffer, takes_f16) } else { None };
+                let packing = if number == 1 { packing(kernel, buffer, half) } else { None };
                 let uploaded = shared(context, id, packing.clone(), || {
                     let tensor = buffer.weight()?.expect("only a weight has an identity");
                     let uploaded = Uploaded::new(&mut transfer, &tensor, packing.as_ref());
@@ -187,6 +188,8 @@ impl Uploaded {
         } else if *is_exact {
             let narrow = tensor.cast(*dtype)?;
             if narrow.cast(tensor.dtype())? == *tensor { Some(narrow) } else { None }
+        } else if *dtype == DType::BF16 {
+            Some(tensor.cast(DType::BF16)?)
         } else {
             to_f16(tensor)?
         };
@@ -225,13 +228,13 @@ impl Uploaded {
     }
 }
 
-/// How to pack the second input of `kernel`, if that is the same for all sizes.
-fn packing(kernel: &Kernel, weight: &schedule::Buffer, takes_f16: bool) -> Option<Packing> {
+/// How to pack the second input of `kernel`, if that is the same for all sizes. The kernel may take it as `half`.
+fn packing(kernel: &Kernel, weight: &schedule::Buffer, half: Option<DType>) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
     let is_f32_matmul = kernel.op == Some(Op::MatMul) && right.dtype == DType::F32;
-    let exact = if is_f32_matmul && !takes_f16 { half_source(weight) } else { None };
-    let dtype = exact.unwrap_or(if takes_f16 { DType::F16 } else { right.dtype });
+    let exact = if is_f32_matmul && half.is_none() { half_source(weight) } else { None };
+    let dtype = exact.or(half).unwrap_or(right.dtype);
     let order = match kernel.op.as_ref()? {
         Op::Conv { groups, .. } => weight_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
@@ -282,7 +285,7 @@ fn fixed_layout(operand: &Operand, first: usize) -> Option<Layout> {
 fn padded(order: &Layout, dtype: DType) -> Layout {
     let mut shape = order.shape().to_vec();
     let last = shape.len() - 1;
-    shape[last] = shape[last].next_multiple_of(if dtype == DType::F16 { CHUNK } else { 4 });
+    shape[last] = shape[last].next_multiple_of(if dtype.is_half() { CHUNK } else { 4 });
     Layout::dense(&shape)
 }
 

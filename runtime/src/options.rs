@@ -14,6 +14,9 @@ use crate::{Budget, Interrupt};
 pub struct Options {
     /// The accuracy that the user asks for.
     pub precision: Precision,
+    /// Whether a result may be NaN because [`Precision::F16`] has rounded a value to infinity, as training with a loss
+    /// scale expects. Otherwise that is an error which names the node.
+    pub allow_overflow: bool,
     /// Whether it is an error for any work to fall back from the first backend to another.
     pub strict: bool,
     /// Whether nodes are fused and weights reworked as a graph is scheduled. Turning it off helps to find a fault.
@@ -45,6 +48,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             precision: Precision::default(),
+            allow_overflow: false,
             strict: false,
             fuse: true,
             reuse_outputs: true,

@@ -82,6 +82,7 @@ impl Training {
         }
         if self.is_mixed {
             options.precision = Precision::F16;
+            options.allow_overflow = true;
         }
         let mut state = State::default();
         for entry in self.entries.iter().filter(|entry| !entry.is_frozen) {

@@ -14,7 +14,7 @@ use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
 use super::fused::{Fused, FusedExpand, FusedOp, FusedOperandExpand, Table};
 use super::{Strides, snapshot};
-use crate::scalar::{binary, cast, decode, encode, subnormal, unary};
+use crate::scalar::{binary, cast, decode, encode, rough, subnormal, unary};
 
 /// Values to be written together.
 #[derive(CubeType)]
@@ -57,6 +57,25 @@ impl Fused {
         })
     }
 
+    /// The coordinates of a row, in a program that was [built by rows](super::Fusion::build_by_rows).
+    pub(crate) fn row(&self, number: usize) -> Sequence<usize> {
+        self.axes.coordinates(number)
+    }
+
+    /// Such a program's first result for `value`, at a `column` of a `row`.
+    pub(crate) fn transform_in<T: CubePrimitive>(&self, row: &Sequence<usize>, column: usize, value: T) -> T {
+        let mut coordinates = Sequence::<usize>::new();
+        coordinates.push(column);
+        #[unroll]
+        for axis in 0..row.len() {
+            coordinates.push(row[axis]);
+        }
+        intrinsic!(|scope| {
+            join(scope, self.evaluate_at(scope, coordinates, Some(value.read_value(scope))).results.swap_remove(0))
+                .into()
+        })
+    }
+
     /// Runs a program that takes no value from the kernel, and stores its results.
     pub(crate) fn run(&self, index: usize) {
         intrinsic!(|scope| self.store(scope, self.evaluate(scope, index, None)))
@@ -92,7 +111,10 @@ struct Evaluated {
 
 impl FusedExpand {
     fn evaluate(&self, scope: &Scope, index: NativeExpand<usize>, produced: Option<Value>) -> Evaluated {
-        let coordinates = self.axes.__expand_coordinates_method(scope, index);
+        self.evaluate_at(scope, self.axes.__expand_coordinates_method(scope, index), produced)
+    }
+
+    fn evaluate_at(&self, scope: &Scope, coordinates: SequenceExpand<usize>, produced: Option<Value>) -> Evaluated {
         let mut values: Vec<LaneValues> = Vec::with_capacity(self.ops.len());
         self.run_until(scope, self.ops.len(), (&coordinates, produced), &mut values);
         Evaluated { coordinates, results: self.results.iter().map(|&position| values[position].clone()).collect() }
@@ -146,6 +168,11 @@ impl FusedExpand {
     fn unary(&self, scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> Value {
         if self.emulates_subnormals
             && let Some(result) = subnormal::unary(scope, op, value, dtype)
+        {
+            return result;
+        }
+        if self.is_rounded
+            && let Some(result) = rough::unary(scope, op, value, dtype)
         {
             return result;
         }
@@ -229,7 +256,7 @@ fn table_position(table: &Table, index: i64) -> usize {
 }
 
 #[cube]
-fn zero() -> u32 {
+pub(super) fn zero() -> u32 {
     0u32.runtime()
 }
 

@@ -152,11 +152,21 @@ impl Fusion {
         Self { ops: ops.into(), results: vec![2], operands: vec![view.clone()], ..Self::store(view) }
     }
 
-    /// Writes zeros to `view`.
-    pub(crate) fn clear(view: &View) -> Self {
+    /// Writes `value` throughout `view`.
+    pub(crate) fn fill(view: &View, value: Number) -> Self {
         let mut fusion = Self::empty(view.shape());
-        fusion.constant(Number::Int(0).cast(view.dtype), view.dtype);
+        fusion.constant(value.cast(view.dtype), view.dtype);
         fusion.stored_in(view)
+    }
+
+    /// Gives `value` wherever the only result is NaN.
+    pub(crate) fn replacing_nan(mut self, value: Number) -> Self {
+        let result = self.results[0];
+        let dtype = self.dtype();
+        let is_nan = self.push(FusedOp::Unary(UnaryOp::IsNan, result), DType::Bool);
+        let value = self.constant(value, dtype);
+        self.results = vec![self.push(FusedOp::Select(is_nan, value, result), dtype)];
+        self
     }
 
     /// Stores the only result in `view`, converted to its type.
@@ -240,24 +250,41 @@ impl Fusion {
         self.push(FusedOp::Index(self.indices.len() - 1), dtype)
     }
 
-    /// The layouts of the outputs, operands and indices, coalesced.
-    fn layouts(&self) -> (Axes, Vec<Layout>) {
+    /// The layouts of the outputs, operands and indices.
+    fn layouts(&self) -> Vec<Layout> {
         let views = self.views().map(|view| view.layout.clone());
-        let mut layouts: Vec<_> = views.chain(self.indices.iter().cloned()).collect();
-        layouts.push(Layout::dense(&self.shape));
-        (Axes::coalesce(&mut layouts), layouts)
+        views.chain(self.indices.iter().cloned()).chain([Layout::dense(&self.shape)]).collect()
     }
 
     /// The widest vector: four if the innermost axis is a multiple of that, and else one. A program with loops gets
     /// one, and so the most threads.
     pub(crate) fn widest(&self) -> usize {
-        let (_, layouts) = self.layouts();
+        let mut layouts = self.layouts();
+        Axes::coalesce(&mut layouts);
         if layouts[0].shape().last().is_some_and(|size| size % 4 == 0) && self.counts.is_empty() { 4 } else { 1 }
     }
 
     /// The form for a kernel that handles `width` elements at a time: one, or [`widest`](Self::widest).
     pub(crate) fn build(&self, width: usize) -> Fused {
-        let (axes, layouts) = self.layouts();
+        let mut layouts = self.layouts();
+        let axes = Axes::coalesce(&mut layouts);
+        self.build_with(axes, layouts, width)
+    }
+
+    /// The same for a kernel that names an element by its [row](Fused::row) and its place along the last axis, which
+    /// `width` must divide.
+    pub(crate) fn build_by_rows(&self, width: usize) -> Fused {
+        let last = self.shape.len() - 1;
+        let whole = self.layouts();
+        let mut rows: Vec<_> =
+            whole.iter().map(|layout| Layout::new(layout.axes().take(last), layout.offset())).collect();
+        let axes = Axes::coalesce(&mut rows);
+        let joined =
+            |(row, whole): (&Layout, &Layout)| Layout::new(row.axes().chain(whole.axes().skip(last)), row.offset());
+        self.build_with(axes, rows.iter().zip(&whole).map(joined).collect(), width)
+    }
+
+    fn build_with(&self, axes: Axes, layouts: Vec<Layout>, width: usize) -> Fused {
         let mut layouts = layouts.into_iter();
         let mut bind = |views: &[View], open: fn(&View, usize) -> Memory| {
             views
@@ -278,6 +305,7 @@ impl Fusion {
             results: self.results.clone(),
             width,
             emulates_subnormals: self.emulates_subnormals,
+            is_rounded: !self.outputs.is_empty() && self.outputs.iter().all(|output| output.dtype.is_half()),
         }
     }
 }
@@ -336,5 +364,7 @@ argument! {
         results: Vec<usize>,
         width: usize,
         emulates_subnormals: bool,
+        /// Whether all its results are stored in half precision.
+        is_rounded: bool,
     }
 }

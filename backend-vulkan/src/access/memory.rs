@@ -4,16 +4,17 @@
 //! more of a device than to load and store small integers.
 
 use cubecl::ir::dialect::memory::{IndexOp, StoreOp};
+use cubecl::ir::pliron::r#type::TypeHandle;
 use cubecl::ir::pliron::value::Value;
 use cubecl::ir::{ExpandValue, FloatKind, IntKind, UIntKind};
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::evaluate::{join, split};
+use super::evaluate::{join, split, zero};
 use crate::driver::Region;
 use crate::scalar::{decode, encode};
-use crate::shader::{Argument, Arguments};
+use crate::shader::{Argument, Arguments, opaque_type};
 
 /// The bits of [`CHUNK`] half-precision floats, which is the most that one instruction loads.
 pub(crate) type Chunk = Vector<u32, Const<4>>;
@@ -47,7 +48,7 @@ impl View {
 
     /// Whether it can be read in [`Chunk`]s along `axis`.
     pub(crate) fn has_chunks_along(&self, axis: usize) -> bool {
-        self.dtype == DType::F16 && self.has_runs_along(axis, CHUNK)
+        self.dtype.is_half() && self.has_runs_along(axis, CHUNK)
     }
 
     fn has_runs_along(&self, axis: usize, len: usize) -> bool {
@@ -79,6 +80,10 @@ impl Memory {
         Self { written: true, ..Self::reading(view, width) }
     }
 
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     /// Limits the width, and gives it.
     pub(crate) fn narrow(&mut self, max_width: usize) -> usize {
         self.width = self.width.min(max_width);
@@ -89,9 +94,13 @@ impl Memory {
 #[derive(Clone, Copy)]
 pub(crate) struct MemoryExpand {
     buffer: Value,
+    /// The type of what one access moves.
+    element: TypeHandle,
     pub(super) dtype: DType,
     pub(super) width: usize,
 }
+
+opaque_type!(Memory, MemoryExpand);
 
 impl Argument for Memory {
     fn collect(&self, into: &mut Arguments) {
@@ -106,7 +115,7 @@ impl Argument for Memory {
         builder.register_type::<Stored>(stored_type(dtype));
         builder.register_size::<Width>(width);
         let element = Vector::<Stored, Width>::__expand_as_type(builder);
-        MemoryExpand { buffer: builder.buffer(element), dtype: self.dtype, width: self.width }
+        MemoryExpand { buffer: builder.buffer(element), element, dtype: self.dtype, width: self.width }
     }
 }
 
@@ -119,6 +128,24 @@ impl Memory {
     /// The element or vector at `position`, converted to `T`.
     pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
         self.decode_raw::<T>(self.load_raw::<T>(position))
+    }
+
+    /// The same, or zero unless `is_valid`. Only the load is conditional, so that the next need not wait for its conversion.
+    pub(crate) fn read_if<T: CubePrimitive>(&self, position: usize, is_valid: bool) -> T {
+        self.decode_raw::<T>(self.load_raw_if::<T>(position, is_valid))
+    }
+
+    fn load_raw_if<T: CubePrimitive>(&self, position: usize, is_valid: bool) -> T {
+        intrinsic!(|scope| {
+            let variable = scope.create_local_mut(self.element, None);
+            let zero = cast_value(scope, zero::expand(scope).read_value(scope), self.element);
+            scope.register(&StoreOp::new(scope.ctx_mut(), variable, zero));
+            if_expand(scope, is_valid, |scope| {
+                let bits = self.load(scope, position);
+                scope.register(&StoreOp::new(scope.ctx_mut(), variable, bits));
+            });
+            ExpandValue::from(variable).read_value(scope).into()
+        })
     }
 
     /// Issues a load without waiting for it. The result is good only for [`decode_raw`](Self::decode_raw).
@@ -182,45 +209,5 @@ pub(crate) fn stored_type(dtype: DType) -> ElemType {
         (_, 32) => UIntKind::U32.into(),
         (_, 16) => UIntKind::U16.into(),
         _ => UIntKind::U8.into(),
-    }
-}
-
-// What `derive(CubeType)` would give, were the expanded type not our own.
-
-impl CubeType for Memory {
-    type ExpandType = MemoryExpand;
-}
-
-impl CubeDebug for MemoryExpand {}
-
-impl IntoExpand for MemoryExpand {
-    type Expand = Self;
-
-    fn into_expand(self, _: &Scope) -> Self {
-        self
-    }
-}
-
-impl ExpandTypeClone for MemoryExpand {
-    fn clone_unchecked(&self) -> Self {
-        *self
-    }
-}
-
-impl IntoMut for MemoryExpand {
-    fn into_mut(self, _: &Scope) -> Self {
-        self
-    }
-}
-
-impl AsRefExpand for MemoryExpand {
-    fn __expand_ref_method(&self, _: &Scope) -> &Self {
-        self
-    }
-}
-
-impl AsMutExpand for MemoryExpand {
-    fn __expand_ref_mut_method(&mut self, _: &Scope) -> &mut Self {
-        self
     }
 }

@@ -3,8 +3,9 @@
 use std::ffi::CStr;
 
 use ash::vk::{self, ShaderFloatControlsIndependence as Independence};
+use ferrule_runtime::graph::DType;
 
-use super::Instance;
+use super::{Instance, bfloat16};
 use crate::error::Result;
 
 /// The optional features that kernels use.
@@ -28,6 +29,10 @@ pub(crate) struct Features {
     pub(crate) integer_dot: bool,
     /// Tensor cores: cooperative matrices that multiply `f16` and accumulate in `f32`. See [`Adapter::fragment`].
     pub(crate) cooperative_matrix: bool,
+    /// Whether those also multiply `bf16`, in the same shape.
+    pub(crate) bfloat16: bool,
+    /// Whether kernels may rely on the [layouts](crate::kernels::coopmat::layout) that the device's fragments turn out to have.
+    pub(crate) fragment_layouts: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
     pub(crate) preserves_nan: [bool; 2],
     /// Whether the host can write to all of the device's memory, and not just to a small window of it.
@@ -35,13 +40,15 @@ pub(crate) struct Features {
 }
 
 /// The shape that a subgroup multiplies in one tensor-core instruction: `[rows, k] × [k, columns]`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Fragment {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) k: usize,
     /// The threads that hold it.
     pub(crate) subgroup: usize,
+    /// `F16` or `BF16`.
+    pub(crate) operands: DType,
 }
 
 /// The sizes that tiles and dispatches are chosen from.
@@ -49,6 +56,9 @@ pub(crate) struct Fragment {
 pub(crate) struct Limits {
     /// Streaming multiprocessors or compute units. It is a guess where the driver does not say.
     pub(crate) cores: usize,
+    pub(crate) knows_cores: bool,
+    /// The multiply-adds of its tensor cores for each of `f32`. It is a guess until it is [measured](crate::rates).
+    pub(crate) coopmat_speedup: f64,
     pub(crate) workgroup_threads: usize,
     pub(crate) subgroup: usize,
     pub(crate) shared_bytes: usize,
@@ -73,7 +83,7 @@ pub(crate) struct Adapter {
     pub(crate) missing: Option<&'static str>,
     pub(super) heap_bytes: u64,
     pub(super) queue_family: u32,
-    pub(super) timestamp_bits: u32,
+    pub(crate) timestamp_bits: u32,
     pub(super) timestamp_nanoseconds: f64,
     /// Whether it is a portability subset, layered over another API. Opening it must enable that extension.
     pub(super) is_subset: bool,
@@ -131,15 +141,25 @@ impl Adapter {
         if cooperative_matrix && float16 && subgroups { self.fragment } else { None }
     }
 
+    /// The same for `operands` of this type.
+    pub(crate) fn fragment_of(&self, operands: DType) -> Option<Fragment> {
+        let has_type = operands == DType::F16 || (operands == DType::BF16 && self.features.bfloat16);
+        self.fragment().filter(|_| has_type).map(|fragment| Fragment { operands, ..fragment })
+    }
+
     fn query_features(&mut self, has: impl Fn(&CStr) -> bool) {
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default();
         let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
+        let mut bf16 = bfloat16::Features::new(false);
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
         let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
         if has(ash::khr::cooperative_matrix::NAME) {
             all = all.push_next(&mut matrices);
+        }
+        if has(bfloat16::NAME) {
+            all = all.push_next(&mut bf16);
         }
         if has(ash::ext::subgroup_size_control::NAME) {
             all = all.push_next(&mut subgroups);
@@ -159,6 +179,8 @@ impl Adapter {
             subgroups: subgroups.compute_full_subgroups != 0,
             integer_dot: dots.shader_integer_dot_product != 0,
             cooperative_matrix: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
+            bfloat16: bf16.has_type & bf16.has_cooperative_matrix != 0,
+            fragment_layouts: true,
             ..Features::default()
         };
         let required = [
@@ -211,6 +233,7 @@ impl Adapter {
         self.limits.allocation_bytes = v11.max_memory_allocation_size.min(buffers.max_buffer_size);
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
             self.limits.cores = cores as usize;
+            self.limits.knows_cores = true;
         }
     }
 
@@ -223,17 +246,18 @@ impl Adapter {
         let api = ash::khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
         // SAFETY: the device has the extension.
         let shapes = unsafe { api.get_physical_device_cooperative_matrix_properties(self.raw) }.unwrap_or_default();
-        let sides = |shape: &vk::CooperativeMatrixPropertiesKHR<'_>| {
+        let sides = |shape: &vk::CooperativeMatrixPropertiesKHR<'_>, operands: Type| {
             let types = [shape.a_type, shape.b_type, shape.c_type, shape.result_type];
             let sides = [shape.m_size, shape.n_size, shape.k_size].map(|side| side as usize);
-            let is_usable = types == [Type::FLOAT16, Type::FLOAT16, Type::FLOAT32, Type::FLOAT32]
+            let is_usable = types == [operands, operands, Type::FLOAT32, Type::FLOAT32]
                 && shape.scope == vk::ScopeKHR::SUBGROUP
                 && sides.iter().all(|side| matches!(side, 8 | 16));
             is_usable.then_some(sides)
         };
         let subgroup = self.limits.subgroup;
-        let largest = shapes.iter().filter_map(sides).max();
-        self.fragment = largest.map(|[rows, columns, k]| Fragment { rows, columns, k, subgroup });
+        let largest = shapes.iter().filter_map(|shape| sides(shape, Type::FLOAT16)).max();
+        self.fragment = largest.map(|[rows, columns, k]| Fragment { rows, columns, k, subgroup, operands: DType::F16 });
+        self.features.bfloat16 &= shapes.iter().any(|shape| sides(shape, bfloat16::COMPONENT_TYPE) == largest);
     }
 
     /// The size of the heap that has the buffers in [`Location::Mapped`](super::Location::Mapped).
@@ -275,6 +299,8 @@ impl Limits {
                 vk::PhysicalDeviceType::CPU => 2,
                 _ => 8,
             },
+            knows_cores: false,
+            coopmat_speedup: 9.75,
             workgroup_threads: threads.min(limits.max_compute_work_group_size[0]) as usize,
             subgroup: 1,
             shared_bytes: limits.max_compute_shared_memory_size as usize,

@@ -131,6 +131,7 @@ impl Handles {
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
+        let mut bf16 = super::bfloat16::Features::new(true);
         let mut extensions = Vec::new();
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
@@ -148,6 +149,10 @@ impl Handles {
         if cooperative_matrix {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
             info = info.push_next(&mut matrices);
+        }
+        if cooperative_matrix && has.bfloat16 {
+            extensions.push(super::bfloat16::NAME.as_ptr());
+            info = info.push_next(&mut bf16);
         }
         if adapter.is_subset {
             extensions.push(ash::khr::portability_subset::NAME.as_ptr());

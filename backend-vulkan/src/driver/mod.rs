@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+mod bfloat16;
 mod buffer;
 mod commands;
 mod device;

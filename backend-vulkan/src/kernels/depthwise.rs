@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::window::Window;
 use super::{Lanes, Width};
 use crate::access::{Divisor, Fused, Memory};
-use crate::shader::{Kernel, argument, thread};
+use crate::shader::{Kernel, argument, opaque_one, thread};
 
 argument! {
     /// Without weights it pools.
@@ -34,6 +34,7 @@ argument! {
 
 impl Kernel for Depthwise {
     const NAME: &'static str = "depthwise";
+    const ROLLED: bool = true;
 
     fn expand(scope: &Scope, this: &DepthwiseExpand) {
         scope.register_size::<Width>(this.output.width);
@@ -54,15 +55,24 @@ fn depthwise(this: &Depthwise) {
             #[unroll]
             for i in 0..this.loads_in_flight {
                 let tap = this.window.tap(batch * this.loads_in_flight + i, origin.position);
-                values[i] = Lanes::new(neutral);
-                if this.window.contains(&origin, &tap) {
-                    values[i] = this.image.read::<Lanes>(tap.position);
+                let is_inside = this.window.contains(&origin, &tap);
+                let value = this.image.read_if::<Lanes>(tap.position, is_inside);
+                values[i] = if comptime![this.max] { select(is_inside, value, Lanes::new(neutral)) } else { value };
+            }
+            let mut weights = Array::<Lanes>::new(this.loads_in_flight);
+            #[comptime]
+            if let ComptimeOption::Some(memory) = &this.weights {
+                #[unroll]
+                for i in 0..this.loads_in_flight {
+                    weights[i] =
+                        memory.read::<Lanes>((batch * this.loads_in_flight + i) * this.weight_stride + channel);
                 }
             }
-            #[unroll]
-            for i in 0..this.loads_in_flight {
-                total =
-                    add_tap(this, total, values[i], (batch * this.loads_in_flight + i) * this.weight_stride + channel);
+            for _ in 0..opaque_one() {
+                #[unroll]
+                for i in 0..this.loads_in_flight {
+                    total = add_tap(this, total, values[i], &weights, i);
+                }
             }
         }
         this.output.write::<Lanes>(index, total);
@@ -70,10 +80,10 @@ fn depthwise(this: &Depthwise) {
 }
 
 #[cube]
-fn add_tap(this: &Depthwise, total: Lanes, value: Lanes, weight: usize) -> Lanes {
+fn add_tap(this: &Depthwise, total: Lanes, value: Lanes, weights: &Array<Lanes>, tap: usize) -> Lanes {
     #[comptime]
     match &this.weights {
-        ComptimeOption::Some(weights) => fma(value, weights.read::<Lanes>(weight), total),
+        ComptimeOption::Some(_) => fma(value, weights[tap], total),
         ComptimeOption::None => {
             if comptime![this.max] {
                 max_nan(total, value)

@@ -34,6 +34,10 @@ argument! {
         axes: Axes,
         strides: Strides,
     }
+    comptime {
+        /// Whether the rows of a group are evenly spaced.
+        is_even: bool,
+    }
 }
 
 #[cube]
@@ -41,6 +45,11 @@ impl HeadRows {
     /// The position of the first element of a row.
     pub(super) fn start(&self, row: usize) -> usize {
         self.strides.position(&self.axes.coordinates(row))
+    }
+
+    /// That of row number `row` of the group whose first row is number `first`, and lies at `position`.
+    pub(super) fn after(&self, position: usize, first: usize, row: usize) -> usize {
+        if comptime![self.is_even] { position + row * self.strides.per_axis[0] } else { self.start(first + row) }
     }
 }
 
@@ -118,6 +127,7 @@ argument! {
 
 impl Kernel for FlashAttention {
     const NAME: &'static str = "flash_attention";
+    const ROLLED: bool = true;
 
     fn expand(scope: &Scope, this: &FlashAttentionExpand) {
         flash_attention::expand(scope, this, this.tile);

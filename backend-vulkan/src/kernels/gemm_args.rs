@@ -131,9 +131,7 @@ impl GemmArgs {
             #[comptime]
             match &self.im2col {
                 ComptimeOption::Some(im2col) => origins.push(im2col.window.origin(row, block.left)),
-                ComptimeOption::None => {
-                    origins.push(Point { position: block.left + row * self.left.stride, y: 0, x: 0 })
-                }
+                ComptimeOption::None => origins.push(Point::at(block.left + row * self.left.stride)),
             }
         }
         origins
@@ -147,7 +145,7 @@ impl GemmArgs {
                 let (tap, channel) = im2col.channels.divide(k);
                 im2col.window.tap(tap, channel * self.left.k_stride)
             }
-            ComptimeOption::None => Point { position: k * self.left.k_stride, y: 0, x: 0 },
+            ComptimeOption::None => Point::at(k * self.left.k_stride),
         }
     }
 
@@ -190,16 +188,30 @@ pub(super) fn fetch(
 ) {
     let width = memory.width();
     if comptime![width == 4] {
-        *into = Vec4::from_int(0);
-        if is_valid {
-            *into = read::<Vec4>(memory, prologue, position);
-        }
+        *into = read_if::<Vec4>(memory, prologue, position, is_valid, Vec4::from_int(0));
     } else {
-        let mut value = Item::from_int(0);
-        if is_valid {
-            value = read::<Item>(memory, prologue, position);
+        into.insert(lane, read_if::<Item>(memory, prologue, position, is_valid, Item::from_int(0)));
+    }
+}
+
+#[cube]
+fn read_if<T: CubePrimitive>(
+    memory: &Memory,
+    prologue: &ComptimeOption<Fused>,
+    position: usize,
+    is_valid: bool,
+    zero: T,
+) -> T {
+    #[comptime]
+    match prologue {
+        ComptimeOption::Some(program) => {
+            let mut value = zero;
+            if is_valid {
+                value = program.read::<T>(position);
+            }
+            value
         }
-        into.insert(lane, value);
+        ComptimeOption::None => memory.read_if::<T>(position, is_valid),
     }
 }
 

@@ -3,7 +3,7 @@
 //! These words recur:
 //!
 //! - A *step* is one iteration of a kernel's main loop, along K in a GEMM and along the keys in attention.
-//! - A *vector* is four elements, and a *chunk* is eight `f16`: one 16-byte load.
+//! - A *vector* is four elements, and a *chunk* is eight half-precision floats: one 16-byte load.
 //! - A *pitch* is the distance between rows in shared memory. Most are odd, to avoid bank conflicts.
 //! - cubecl calls a thread a *unit*, a subgroup (a warp) a *plane*, and a workgroup a *cube*.
 //!
@@ -14,6 +14,7 @@ use cubecl::prelude::*;
 pub(crate) mod coopmat;
 pub(crate) mod decode_attention;
 pub(crate) mod depthwise;
+pub(crate) mod depthwise_rows;
 pub(crate) mod flash_attention;
 pub(crate) mod flash_decoding;
 pub(crate) mod flash_tile;
@@ -22,6 +23,7 @@ pub(crate) mod gemm;
 pub(crate) mod gemm_args;
 pub(crate) mod gemm_tile;
 pub(crate) mod gemv;
+pub(crate) mod group_norm;
 pub(crate) mod map;
 pub(crate) mod naive_gemm;
 pub(crate) mod norm;
@@ -32,6 +34,7 @@ pub(crate) mod reduce;
 pub(crate) mod reduction_group;
 pub(crate) mod sort;
 pub(crate) mod split_k;
+pub(crate) mod suppression;
 pub(crate) mod window;
 pub(crate) mod winograd;
 

@@ -12,7 +12,24 @@ use crate::scalar::{sigmoid, tanh};
 use crate::shader::{Kernel, THREADS, argument, workgroup};
 
 /// The widest state of which a thread can hold its weights.
-pub(crate) const MAX_HIDDEN: usize = 512;
+const MAX_HIDDEN: usize = 512;
+
+/// The widest state whose weights fit the registers of one workgroup.
+const MAX_PERSISTENT_HIDDEN: usize = 64;
+
+/// Whether a workgroup owns all units of a state.
+pub(crate) fn is_persistent(hidden: usize) -> bool {
+    hidden <= MAX_PERSISTENT_HIDDEN
+}
+
+/// Whether the kernel runs such a layer. A GRU that resets its state first needs all of that in the middle of a step.
+pub(crate) fn is_fused(cell: Cell, hidden: usize) -> bool {
+    match cell {
+        Cell::Rnn | Cell::GruResetAfter | Cell::Lstm => hidden <= MAX_HIDDEN,
+        Cell::Gru => is_persistent(hidden),
+        _ => false,
+    }
+}
 
 /// The share of a workgroup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,39 +143,33 @@ fn recurrent_steps(this: &RecurrentSteps, #[comptime] cell: Cell, #[comptime] ti
         for gate in 0..gates {
             inputs[gate] = this.projected.read::<f32>((entry * gates + gate) * tile.hidden + unit);
         }
+        let resets_first = comptime![cell == Cell::Gru];
+        let early_gates = comptime![if resets_first { gates - 1 } else { gates }];
         sync_cube();
-        #[unroll]
-        for sequence in 0..tile.rows {
-            #[unroll]
-            for gate in 0..gates {
-                let mut sum = 0.0f32;
-                #[unroll]
-                for i in 0..depth {
-                    let factor = shared_states[comptime![sequence * padded + i * splits] + split];
-                    sum = fma(weights[comptime![i * gates + gate]], factor, sum);
-                }
-                partials[comptime![(sequence * gates + gate) * THREADS] + tid] = sum;
+        project(&weights, &shared_states, &mut partials, comptime![(0, early_gates, gates)], tile);
+        sync_cube();
+        if resets_first {
+            if is_owner {
+                let reset = sigmoid(inputs[1usize] + total(&partials, 0.0f32, 1usize, gates, tile));
+                shared_states[split * padded + unit] = reset * state;
             }
+            sync_cube();
+            project(&weights, &shared_states, &mut partials, comptime![(early_gates, gates, gates)], tile);
+            sync_cube();
         }
-        sync_cube();
         if is_owner {
             let mut recalled = Array::<f32>::new(gates);
             #[unroll]
             for gate in 0..gates {
-                let start = (split * gates + gate) * THREADS + tid % tile.units;
-                let mut sum = if comptime![gate + 1 == gates] { bias } else { 0.0f32.runtime() };
-                #[unroll]
-                for other in 0..splits {
-                    sum += partials[start + comptime![other * tile.units]];
-                }
-                recalled[gate] = sum;
+                let first = if comptime![gate + 1 == gates] { bias } else { 0.0f32.runtime() };
+                recalled[gate] = total(&partials, first, gate, gates, tile);
             }
             if is_taken {
                 let (next_state, next_memory) = advance(&inputs, &recalled, state, memory, cell);
                 state = next_state;
                 memory = next_memory;
-                shared_states[split * padded + unit] = state;
             }
+            shared_states[split * padded + unit] = state;
             this.output.write::<f32>(entry * tile.hidden + unit, select(is_taken, state, 0.0f32));
         }
     }
@@ -170,6 +181,51 @@ fn recurrent_steps(this: &RecurrentSteps, #[comptime] cell: Cell, #[comptime] ti
     }
 }
 
+/// Stores this thread's part of the products of the states and some `gates`: the first, their end, and the number of all.
+#[cube]
+fn project(
+    weights: &Array<f32>,
+    states: &Shared<[f32]>,
+    partials: &mut Shared<[f32]>,
+    #[comptime] gates: (usize, usize, usize),
+    #[comptime] tile: RecurrentTile,
+) {
+    let (first, end, all) = comptime![gates];
+    let tid = UNIT_POS as usize;
+    #[unroll]
+    for sequence in 0..tile.rows {
+        #[unroll]
+        for gate in first..end {
+            let mut sum = 0.0f32;
+            #[unroll]
+            for i in 0..comptime![tile.depth()] {
+                let factor = states[comptime![(sequence * tile.depth() + i) * tile.splits()] + tid / tile.units];
+                sum = fma(weights[comptime![i * all + gate]], factor, sum);
+            }
+            partials[comptime![(sequence * all + gate) * THREADS] + tid] = sum;
+        }
+    }
+}
+
+/// `first` plus all parts of a `gate`, for the unit and the sequence that this thread owns.
+#[cube]
+fn total(
+    partials: &Shared<[f32]>,
+    first: f32,
+    gate: usize,
+    #[comptime] gates: usize,
+    #[comptime] tile: RecurrentTile,
+) -> f32 {
+    let tid = UNIT_POS as usize;
+    let start = (tid / tile.units * gates + gate) * THREADS + tid % tile.units;
+    let mut sum = first;
+    #[unroll]
+    for other in 0..comptime![tile.splits()] {
+        sum += partials[start + comptime![other * tile.units]];
+    }
+    sum
+}
+
 /// The next state and memory, from each gate's projections of the input and of the state.
 #[cube]
 fn advance(inputs: &Array<f32>, recalled: &Array<f32>, state: f32, memory: f32, #[comptime] cell: Cell) -> (f32, f32) {
@@ -179,9 +235,13 @@ fn advance(inputs: &Array<f32>, recalled: &Array<f32>, state: f32, memory: f32, 
         let kept = sigmoid(inputs[2usize] + recalled[2usize]) * memory;
         next_memory = kept + sigmoid(first) * tanh(inputs[3usize] + recalled[3usize]);
         sigmoid(inputs[1usize] + recalled[1usize]) * tanh(next_memory)
-    } else if comptime![cell == Cell::GruResetAfter] {
+    } else if comptime![cell != Cell::Rnn] {
         let update = sigmoid(first);
-        let candidate = tanh(inputs[2usize] + sigmoid(inputs[1usize] + recalled[1usize]) * recalled[2usize]);
+        let mut projected = recalled[2usize];
+        if comptime![cell == Cell::GruResetAfter] {
+            projected *= sigmoid(inputs[1usize] + recalled[1usize]);
+        }
+        let candidate = tanh(inputs[2usize] + projected);
         (1.0f32 - update) * candidate + update * state
     } else {
         tanh(first)

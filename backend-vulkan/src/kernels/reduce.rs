@@ -11,10 +11,10 @@ use super::Item;
 use super::reduction_group::{ReductionGroup, group_index, group_lane, group_reduce};
 use crate::access::{Constant, Divisor, Fused, register_type};
 use crate::scalar::{Order, fold, precedes};
-use crate::shader::{Kernel, THREADS, argument};
+use crate::shader::{Kernel, THREADS, argument, opaque_one};
 
 /// The elements whose loads a thread has in flight together.
-const LOADS_IN_FLIGHT: usize = 4;
+const LOADS_IN_FLIGHT: usize = 8;
 
 argument! {
     /// A reduction group reduces one of the `splits` parts of a row. The output is `[rows, splits]`.
@@ -39,6 +39,7 @@ argument! {
 
 impl Kernel for Reduce {
     const NAME: &'static str = "reduce";
+    const ROLLED: bool = true;
 
     fn expand(scope: &Scope, this: &ReduceExpand) {
         scope.register_type::<Item>(register_type(this.dtype));
@@ -55,11 +56,17 @@ fn reduce<T: Numeric>(this: &Reduce, #[comptime] group: ReductionGroup, #[compti
     let mut total = identity;
     let mut at = split * this.split_len + group_lane(group);
     while at < end {
+        let mut values = Array::<T>::new(LOADS_IN_FLIGHT);
         #[unroll]
         for i in 0..LOADS_IN_FLIGHT {
             let next = at + comptime![i * group.size];
-            let value = this.input.read::<T>(row * this.len + min(next, end - 1));
-            total = fold::<T>(total, select(next < end, value, identity), op, dtype);
+            values[i] = select(next < end, this.input.read::<T>(row * this.len + min(next, end - 1)), identity);
+        }
+        for _ in 0..opaque_one() {
+            #[unroll]
+            for i in 0..LOADS_IN_FLIGHT {
+                total = fold::<T>(total, values[i], op, dtype);
+            }
         }
         at += comptime![LOADS_IN_FLIGHT * group.size];
     }

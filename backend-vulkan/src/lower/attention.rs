@@ -1,16 +1,13 @@
-//! Chooses among the attention kernels: flash attention on tensor cores, decode attention, and SIMT flash attention
-//! with or without split-KV (flash decoding).
+//! Chooses among the attention kernels: [those for tensor cores](super::coopmat_attention), decode attention, and SIMT flash
+//! attention with or without split-KV (flash decoding).
 
 use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::{Lowering, common_width};
-use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
-use crate::driver::Limits;
+use crate::access::{Axes, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
-use crate::kernels::coopmat::flash_attention::CoopmatFlashAttention;
-use crate::kernels::coopmat::flash_tile::CoopmatFlashTile;
 use crate::kernels::decode_attention::{DecodeAttention, DecodeTile};
 use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, KeyBounds, KeySlots};
 use crate::kernels::flash_decoding::SplitKvReduce;
@@ -19,8 +16,6 @@ use crate::shader::Launch;
 
 /// The most workgroups that share the keys of one query.
 const MAX_KV_SPLITS: usize = 64;
-/// The longest KV cache for tensor cores, which have no split-KV, when there are too few queries to fill the device.
-const MAX_UNSPLIT_KEYS: usize = 2048;
 /// The most steps of decode attention. Beyond them split-KV is faster, though it takes a second dispatch.
 const MAX_DECODE_STEPS: usize = 3;
 /// The most queries of a group for decode attention. More use the keys better in the tiles of flash attention.
@@ -44,17 +39,17 @@ pub(crate) struct AttentionOp {
 }
 
 #[derive(Clone, Copy)]
-struct AttentionProblem {
-    groups: usize,
-    rows: usize,
-    kv_len: usize,
+pub(super) struct AttentionProblem {
+    pub(super) groups: usize,
+    pub(super) rows: usize,
+    pub(super) kv_len: usize,
     /// The head size of queries and keys, and of values.
-    qk_dim: usize,
-    v_dim: usize,
+    pub(super) qk_dim: usize,
+    pub(super) v_dim: usize,
 }
 
 impl AttentionProblem {
-    fn queries(self) -> usize {
+    pub(super) fn queries(self) -> usize {
         self.groups * self.rows
     }
 
@@ -69,15 +64,6 @@ impl AttentionProblem {
         let mixing = tile.threads_x * tile.vectors();
         let step = (scoring + mixing) * (21 * tile.rows + 20) + 250 * tile.rows + 8 * tile.step() * tile.pitch() / 16;
         (self.workgroups(tile).div_ceil(cores) * step).max(step + 1500) / tile.step()
-    }
-
-    /// Likewise for all keys on tensor cores, where the softmax costs more than the GEMMs.
-    fn coopmat_cycles(self, tile: CoopmatFlashTile, limits: &Limits) -> usize {
-        let workgroups = (self.groups * self.rows.div_ceil(tile.height())).div_ceil(limits.cores);
-        let step = tile.step * (5 * tile.height() + (tile.qk_dim + tile.v_dim) / 2) / 16;
-        let alone = 2 * step * 128 / tile.threads() + 800;
-        self.kv_len.div_ceil(tile.step)
-            * (workgroups * step).max(workgroups.div_ceil(limits.shared_bytes / (16 * tile.shared())) * alone)
     }
 }
 
@@ -95,9 +81,9 @@ impl Lowering<'_> {
         }
         let problem = AttentionProblem { groups, rows: output.elements() / v_dim / groups, kv_len, qk_dim, v_dim };
         let finalize = if op.safe_softmax || kv_len == 0 { Finalize::SafeSoftmax } else { Finalize::Softmax };
-        let coopmat_tiles = self.coopmat_attention_tiles(op, problem);
-        if !coopmat_tiles.is_empty() {
-            return self.coopmat_attention(op, problem, coopmat_tiles, finalize, output);
+        let tiles = self.coopmat_attention_tiles(op, problem);
+        if !tiles.is_empty() {
+            return self.coopmat_attention(op, problem, tiles, finalize, output);
         }
         if let Some((tile, splits)) = self.decode_tile(op, problem) {
             let others = || {
@@ -113,17 +99,6 @@ impl Lowering<'_> {
             return self.decode_attention(op, problem, (tile, splits), finalize, output);
         }
         self.flash_attention(op, problem, finalize, output)
-    }
-
-    /// The tiles for tensor cores. There are none if the device lacks those, or another kernel is faster.
-    fn coopmat_attention_tiles(&self, op: &AttentionOp, problem: AttentionProblem) -> Vec<CoopmatFlashTile> {
-        let Some(fragment) = self.coopmat_for(&op.inputs.each_ref()) else { return Vec::new() };
-        let fills_device = 2 * problem.queries() >= self.limits.cores * fragment.rows;
-        let needs_split = !fills_device && problem.kv_len > MAX_UNSPLIT_KEYS;
-        if problem.rows < fragment.rows || problem.kv_len == 0 || needs_split {
-            return Vec::new();
-        }
-        CoopmatFlashTile::all([problem.qk_dim, problem.v_dim], fragment, self.limits)
     }
 
     /// The tile of the decode kernel and the number of its splits, if there are few queries.
@@ -259,42 +234,9 @@ impl Lowering<'_> {
         self.launches.push(Launch::new(kernel(output, finalize), workgroups));
         Ok(())
     }
-
-    fn coopmat_attention(
-        &mut self,
-        op: &AttentionOp,
-        problem: AttentionProblem,
-        mut tiles: Vec<CoopmatFlashTile>,
-        finalize: Finalize,
-        output: &Fusion,
-    ) -> Result<()> {
-        tiles.sort_by_key(|&tile| problem.coopmat_cycles(tile, self.limits));
-        let name = |tile: &CoopmatFlashTile| format!("{}x{} coopmat {}", tile.height(), tile.step, tile.threads());
-        let tile = self.chooser.pick(tiles[0], || tiles.clone(), name);
-        let mut rows = |input: usize| self.in_chunks(&op.inputs[input]).map(|view| head_rows(&view, CHUNK));
-        let blocks = problem.rows.div_ceil(tile.height());
-        let scores = &op.scores;
-        let kernel = CoopmatFlashAttention {
-            queries: rows(0)?,
-            keys: rows(1)?,
-            values: rows(2)?,
-            scores: scores.build(common_width(problem.kv_len, &[scores])),
-            slots: key_slots(op),
-            bounds: key_bounds(op, problem),
-            rows: problem.rows,
-            kv_len: problem.kv_len,
-            blocks: Divisor::new(blocks),
-            workgroups: problem.groups * blocks,
-            output: output.build(4),
-            tile,
-            finalize,
-        };
-        self.launches.push(Launch::new(kernel, problem.groups * blocks));
-        Ok(())
-    }
 }
 
-fn key_bounds(op: &AttentionOp, problem: AttentionProblem) -> ComptimeOption<KeyBounds> {
+pub(super) fn key_bounds(op: &AttentionOp, problem: AttentionProblem) -> ComptimeOption<KeyBounds> {
     match &op.key_bounds {
         Some([first, end]) if problem.kv_len >= MIN_BOUNDED_KEYS => {
             ComptimeOption::Some(KeyBounds { first: head_rows(first, 1), end: head_rows(end, 1) })
@@ -303,17 +245,18 @@ fn key_bounds(op: &AttentionOp, problem: AttentionProblem) -> ComptimeOption<Key
     }
 }
 
-fn key_slots(op: &AttentionOp) -> ComptimeOption<KeySlots> {
+pub(super) fn key_slots(op: &AttentionOp) -> ComptimeOption<KeySlots> {
     let Some(table) = &op.slots else { return ComptimeOption::None };
     let pool = op.inputs[1].shape();
     ComptimeOption::Some(KeySlots { table: Fusion::load(table).build(1), heads: Divisor::new(pool[1]), pool: pool[2] })
 }
 
-fn head_rows(view: &View, width: usize) -> HeadRows {
+pub(super) fn head_rows(view: &View, width: usize) -> HeadRows {
     let mut starts = [Layout::new(view.layout.axes().take(view.shape().len() - 1), view.layout.offset())];
     HeadRows {
         memory: Memory::reading(view, width),
         axes: Axes::coalesce(&mut starts),
         strides: Strides::new(&starts[0]),
+        is_even: false,
     }
 }

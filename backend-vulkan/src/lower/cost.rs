@@ -1,7 +1,8 @@
 //! The cost model of a GEMM, in cycles of a typical GPU core (an SM, or a compute unit). It only has to rank the
 //! configurations.
 //!
-//! The constants are fitted to the times of all tiles on about fifty GEMMs and convolutions.
+//! The constants are fitted to the times of all tiles on about fifty GEMMs and convolutions. The number of cores and the
+//! speed of the tensor cores are [the device's own](crate::rates).
 
 use super::prologue::PrologueCost;
 use super::tiling::{GemmConfig, GemmProblem, TileConfig};
@@ -30,9 +31,8 @@ const PARTIALS_PER_CYCLE: f64 = 3.0;
 /// The `f32` that it moves to or from memory in a cycle.
 const STREAM_RATE: f64 = 3.5;
 
-/// The multiply-adds that a core's tensor cores do in a cycle, and the `f16` values that reach it from the cache.
-const COOPMAT_RATE: f64 = 900.0;
-const F16_LOAD_RATE: f64 = 15.0;
+/// The halves that reach a core from the cache in a cycle.
+const F16_LOAD_RATE: f64 = 14.0;
 
 /// What a workgroup costs its core.
 struct WorkgroupCost {
@@ -57,8 +57,12 @@ impl GemmProblem {
         let inlined = if fuses_prologue { self.prologue } else { None };
         let cost = match tile_config {
             TileConfig::Simt(tile) => simt_cost(tile, self.widths.map(|width| width.min(4)), inlined),
-            TileConfig::Coopmat(tile) => coopmat_cost(tile, tile.k(), tile.fetches(), self.widths),
-            TileConfig::DirectConv(conv, _) => coopmat_cost(conv.tile, conv.k(), conv.fetches(), self.widths),
+            TileConfig::Coopmat(tile) => {
+                coopmat_cost(tile, tile.k(), tile.fetches(), tile.fragment_loads(), self.widths, limits)
+            }
+            TileConfig::DirectConv(conv, _) => {
+                coopmat_cost(conv.tile, conv.k(), conv.fetches(), conv.fragment_loads(), self.widths, limits)
+            }
             TileConfig::Gemv(tile) => gemv_cost(tile, self.k, inlined),
         };
         let issuing = workgroups as f64 * (steps * cost.busy + cost.epilogue) + START_AND_END;
@@ -98,18 +102,27 @@ fn simt_cost(tile: GemmTile, widths: [usize; 2], inlined: Option<PrologueCost>) 
     }
 }
 
-/// For steps of this `k`, in which a thread `fetches` this many chunks of each operand.
-fn coopmat_cost(tile: CoopmatTile, k: usize, fetches: [usize; 2], widths: [usize; 2]) -> WorkgroupCost {
+/// For steps of this `k`, in which a thread `fetches` this many chunks of each operand, and the subgroups load
+/// this many `fragments`.
+fn coopmat_cost(
+    tile: CoopmatTile,
+    k: usize,
+    fetches: [usize; 2],
+    fragments: usize,
+    widths: [usize; 2],
+    limits: &Limits,
+) -> WorkgroupCost {
     let area = tile.height() * tile.width();
     let chunks = fetches[0] + fetches[1];
     let threads = tile.threads();
     let loads: usize = fetches.into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
-    let issuing = (area * k) as f64 / COOPMAT_RATE + (30 * loads * threads) as f64 / LANES;
-    let busy = 60.0 + issuing.max((CHUNK * chunks * threads) as f64 / F16_LOAD_RATE);
+    let multiplying = (area * k) as f64 / (limits.coopmat_speedup * LANES);
+    let issuing = multiplying + (23 * loads * threads) as f64 / LANES + 3.5 * fragments as f64;
+    let busy = 50.0 + issuing.max((CHUNK * chunks * threads) as f64 / F16_LOAD_RATE);
     WorkgroupCost {
         busy,
-        latency: 0.45 * busy + MEMORY_LATENCY,
-        epilogue: (area * (tile.slices + 1)) as f64 / 7.0,
+        latency: 0.75 * busy + 0.8 * MEMORY_LATENCY,
+        epilogue: (area * (tile.slices + 1)) as f64 / 9.0,
         occupancy: occupancy(threads, area * tile.slices / threads + 4 * chunks),
     }
 }

@@ -1,12 +1,13 @@
 //! Matmul: chooses among GEMV and the GEMM kernels, and adds the reduction of split-K.
 
 use cubecl::prelude::ComptimeOption;
-use ferrule_runtime::graph::DType;
+use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::Layout;
 
 use super::tiling::{GemmConfig, GemmProblem, TileConfig};
 use super::{Lowering, Prologue, common_width};
 use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
+use crate::driver::Fragment;
 use crate::error::Result;
 use crate::kernels::coopmat::direct_conv::CoopmatConv;
 use crate::kernels::coopmat::gemm::CoopmatGemm;
@@ -18,7 +19,7 @@ use crate::kernels::panels::Panels;
 use crate::kernels::split_k::SplitKReduce;
 use crate::shader::Launch;
 
-/// An operand that tensor cores read this many times is worth copying into aligned `f16` first.
+/// An operand that tensor cores read this many times is worth copying into aligned chunks first.
 const MIN_REUSE_TO_REPACK: usize = 512;
 
 /// The most elements that one load can take from runs of `len` along the last axis of `view`.
@@ -163,15 +164,15 @@ impl BatchedGemm {
 impl Lowering<'_> {
     pub(crate) fn matmul(&mut self, left: &View, right: &View, output: &Fusion) -> Result<()> {
         let columns = output.shape()[output.shape().len() - 1];
-        let use_coopmat = self.coopmat_for(&[left, right]).is_some();
+        let fragment = self.coopmat_for(&[left, right]);
         let mut gemm = BatchedGemm::new(left, right, columns, output.produced());
-        if use_coopmat && gemm.problem.rows > 1 {
-            let left = self.in_chunks_if_reused(left, columns)?;
-            let right = self.in_chunks_if_reused(right, gemm.problem.rows)?;
+        if let Some(fragment) = fragment.filter(|_| gemm.problem.rows > 1) {
+            let left = self.in_chunks_if_reused(left, fragment, columns)?;
+            let right = self.in_chunks_if_reused(right, fragment, gemm.problem.rows)?;
             gemm = BatchedGemm::new(&left, &right, columns, output.produced());
         }
         if is_tiled(left.dtype, gemm.sums) {
-            return self.gemm(gemm, use_coopmat, output);
+            return self.gemm(gemm, fragment, output);
         }
         self.run_prologue();
         let BatchedGemm { problem, batches, left: a, right: b, .. } = gemm;
@@ -191,29 +192,39 @@ impl Lowering<'_> {
     }
 
     /// An operand for tensor cores that read it so many times.
-    pub(super) fn in_chunks_if_reused(&mut self, view: &View, uses: usize) -> Result<View> {
-        if uses < MIN_REUSE_TO_REPACK { Ok(view.clone()) } else { self.in_chunks(view) }
+    pub(super) fn in_chunks_if_reused(&mut self, view: &View, fragment: Fragment, uses: usize) -> Result<View> {
+        let is_worth_it = uses >= MIN_REUSE_TO_REPACK && view.shape()[view.shape().len() - 1].is_multiple_of(CHUNK);
+        if is_worth_it { self.in_chunks(view, fragment.operands) } else { Ok(view.clone()) }
     }
 
     /// The tile configurations that can run `gemm`.
-    fn tile_configs(&self, gemm: &BatchedGemm, use_coopmat: bool) -> Vec<TileConfig> {
+    fn tile_configs(&self, gemm: &BatchedGemm, fragment: Option<Fragment>) -> Vec<TileConfig> {
         let BatchedGemm { sums, problem, im2col, .. } = gemm;
-        if gemm.panels.is_some() {
-            self.context.panel_tiles.iter().copied().map(TileConfig::Coopmat).collect()
+        if let Some(fragment) = fragment.filter(|_| gemm.panels.is_some()) {
+            self.context.panel_tiles.iter().map(|tile| TileConfig::Coopmat(tile.with(fragment))).collect()
         } else if problem.rows == 1 && problem.widths[1] > 1 && *sums == DType::F32 && im2col.is_none() {
             let tiles = GEMV_TILES.iter().filter(|tile| tile.threads() <= self.limits.workgroup_threads);
             tiles.copied().map(TileConfig::Gemv).collect()
-        } else if use_coopmat {
+        } else if let Some(fragment) = fragment {
             let tiles = self.context.coopmat_tiles.iter().filter(|tile| *sums == DType::F32 || tile.can_add_integers());
-            tiles.copied().map(TileConfig::Coopmat).chain(gemm.pixel_tiles.iter().copied()).collect()
+            let pixel_tiles = gemm.pixel_tiles.iter().filter(|_| problem.widths == [CHUNK; 2] && *sums == DType::F32);
+            tiles.map(|tile| TileConfig::Coopmat(tile.with(fragment))).chain(pixel_tiles.copied()).collect()
         } else {
             self.context.tiles.iter().copied().map(TileConfig::Simt).collect()
         }
     }
 
-    pub(super) fn gemm(&mut self, mut gemm: BatchedGemm, use_coopmat: bool, output: &Fusion) -> Result<()> {
+    pub(super) fn gemm(&mut self, mut gemm: BatchedGemm, fragment: Option<Fragment>, output: &Fusion) -> Result<()> {
         gemm.problem.prologue = self.prologue.as_ref().map(Prologue::cost);
-        let config = self.choose_config(gemm.problem, &self.tile_configs(&gemm, use_coopmat));
+        // Chunks are not converted, so only those of the tensor cores' own type will do.
+        let is_foreign = |memory: &Memory| fragment.is_some_and(|fragment| fragment.operands != memory.dtype());
+        if is_foreign(&gemm.left.memory) {
+            gemm.problem.widths[0] = gemm.left.memory.narrow(4);
+        }
+        if is_foreign(&gemm.right.memory) && gemm.panels.is_none() {
+            gemm.problem.widths[1] = gemm.right.memory.narrow(4);
+        }
+        let config = self.choose_config(gemm.problem, &self.tile_configs(&gemm, fragment));
         let inlined = if config.fuses_prologue { self.prologue.take() } else { None };
         self.run_prologue();
         let unroll = !self.limits.software;
@@ -229,7 +240,7 @@ impl Lowering<'_> {
         let partials = self.temporary(dtype, &[splits * elements])?;
         if config.is_serial {
             // The clearing is recorded with the kernels, so that every run starts from zeros.
-            self.map(Fusion::clear(&partials));
+            self.map(Fusion::fill(&partials, Scalar::Int(0)));
             for pass in 0..config.splits {
                 self.launches.push(launch_part(pass, &Fusion::accumulate(&partials)));
             }

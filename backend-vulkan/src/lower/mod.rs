@@ -2,7 +2,10 @@
 
 mod attention;
 mod convolution;
+mod coopmat_attention;
 mod cost;
+mod depthwise;
+mod group_norm;
 mod indexing;
 mod matmul;
 mod prologue;
@@ -11,13 +14,14 @@ mod recurrent;
 mod reductions;
 mod slots;
 mod sorting;
+mod suppression;
 mod tiling;
 mod winograd;
 
 use std::ops::RangeInclusive;
 
 use cubecl::prelude::Sequence;
-use ferrule_runtime::graph::DType;
+use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Chooser;
 
@@ -39,8 +43,8 @@ use crate::shader::{Launch, THREADS};
 pub(crate) struct Lowering<'a> {
     context: &'a Context,
     pub(crate) limits: &'a Limits,
-    /// Whether the step may round its inputs to `f16`.
-    pub(crate) rounds: bool,
+    /// The half-precision type to which the step may round its inputs.
+    pub(crate) rounds_to: Option<DType>,
     /// Whether its convolution must not use Winograd's algorithm.
     pub(crate) forbids_winograd: bool,
     chooser: Chooser<'a>,
@@ -59,8 +63,8 @@ impl<'a> Lowering<'a> {
     pub(crate) fn new(context: &'a Context, chooser: Chooser<'a>, workspace_limit: usize) -> Self {
         Self {
             context,
-            limits: &context.device.adapter.limits,
-            rounds: false,
+            limits: context.probes.limits(&context.device),
+            rounds_to: None,
             forbids_winograd: false,
             chooser,
             prologue: None,
@@ -77,26 +81,32 @@ impl<'a> Lowering<'a> {
 
     /// The shape of the tensor cores, if the device has them and they may take these `inputs`.
     fn coopmat_for(&self, inputs: &[&View]) -> Option<Fragment> {
-        let is_allowed = self.rounds || inputs.iter().all(|input| input.dtype == DType::F16);
-        if is_allowed { self.context.coopmat_tiles.first().map(|tile| tile.fragment) } else { None }
+        let own = Some(inputs[0].dtype).filter(|&dtype| inputs.iter().all(|input| input.dtype == dtype));
+        let fragment = self.context.device.adapter.fragment_of(self.rounds_to.or(own)?)?;
+        (!self.context.coopmat_tiles.is_empty()).then_some(fragment)
     }
 
-    /// `view` as aligned `f16` chunks along its last axis, copied if need be. If that axis is not a multiple of a
-    /// chunk, it stays as it is.
-    fn in_chunks(&mut self, view: &View) -> Result<View> {
+    /// `view` as aligned chunks of `dtype` along its last axis, copied if need be. The copy is padded with zeros to a whole
+    /// number of chunks.
+    fn in_chunks(&mut self, view: &View, dtype: DType) -> Result<View> {
         let last = view.shape().len() - 1;
-        if view.has_chunks_along(last) || !view.shape()[last].is_multiple_of(CHUNK) || view.elements() == 0 {
+        if (view.dtype == dtype && view.has_chunks_along(last)) || view.elements() == 0 {
             return Ok(view.clone());
         }
         let repeats = |axis: usize| axis < last && view.layout.strides()[axis] == 0;
         let axes =
             view.layout.axes().enumerate().map(|(i, (size, stride))| (if repeats(i) { 1 } else { size }, stride));
         let distinct = view.with(Layout::new(axes, view.layout.offset()));
-        let copy = self.temporary(DType::F16, distinct.shape())?;
+        let len = view.shape()[last];
+        let padded = len.next_multiple_of(CHUNK);
+        let copy = self.temporary(dtype, &[&distinct.shape()[..last], &[padded]].concat())?;
+        let part = |start: usize, len: usize| copy.with(copy.layout.slice(last, start, len, 1));
+        let padding = (padded > len).then(|| Fusion::fill(&part(len, padded - len), Scalar::Int(0)));
         self.run_prologue();
-        self.map(Fusion::load(&distinct).stored_in(&copy));
+        self.launches.extend(maps([Fusion::load(&distinct).stored_in(&part(0, len))].into_iter().chain(padding)));
         let strides = copy.layout.strides().iter().enumerate().map(|(i, &stride)| if repeats(i) { 0 } else { stride });
-        Ok(copy.with(Layout::new(view.shape().iter().copied().zip(strides), 0)))
+        let shape = view.shape()[..last].iter().copied().chain([padded]);
+        Ok(copy.with(Layout::new(shape.zip(strides), 0)))
     }
 }
 

@@ -50,15 +50,16 @@ impl Lowering<'_> {
             panel_words: PANEL * op.layout.column_bytes(k) / 4,
             layout: op.layout,
         };
-        let may_use_f16 = self.rounds || op.may_round || input.dtype == DType::F16;
-        let has_tensor_cores = may_use_f16 && !self.context.panel_tiles.is_empty();
-        if op.experts.is_some() || rows <= MAX_GEMV_ROWS[usize::from(!has_tensor_cores)] {
+        let half = self.rounds_to.or((op.may_round || input.dtype == DType::F16).then_some(DType::F16));
+        let fragment = half.and_then(|half| self.context.device.adapter.fragment_of(half));
+        let fragment = fragment.filter(|_| !self.context.panel_tiles.is_empty());
+        if op.experts.is_some() || rows <= MAX_GEMV_ROWS[usize::from(fragment.is_none())] {
             self.quantized_gemv(op, &input, panels, output);
             return Ok(());
         }
-        if has_tensor_cores {
-            let input = self.in_chunks_if_reused(&input, columns)?;
-            return self.gemm(BatchedGemm::quantized(&input, panels, columns), true, output);
+        if let Some(fragment) = fragment {
+            let input = self.in_chunks_if_reused(&input, fragment, columns)?;
+            return self.gemm(BatchedGemm::quantized(&input, panels, columns), Some(fragment), output);
         }
         let padded = columns.next_multiple_of(PANEL);
         let matrix = self.temporary(DType::F32, &[k, padded])?;

@@ -5,11 +5,9 @@ use ferrule_runtime::graph::{Cell, DType};
 use super::Lowering;
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
-use crate::kernels::recurrent::{RecurrentSteps, RecurrentTile};
+use crate::kernels::recurrent::{RecurrentSteps, RecurrentTile, is_persistent};
 use crate::shader::Launch;
 
-/// The widest state whose weights fit the registers of one workgroup.
-const MAX_PERSISTENT_HIDDEN: usize = 64;
 /// The steps of one dispatch, which must end soon enough for a call to be interrupted.
 const MAX_STEPS: usize = 4096;
 /// The units of a workgroup where the state is wider: one sector of memory.
@@ -25,7 +23,7 @@ impl Lowering<'_> {
             unreachable!("the node was validated")
         };
         let time = is_taken.shape()[1];
-        let (tile, steps) = if hidden <= MAX_PERSISTENT_HIDDEN {
+        let (tile, steps) = if is_persistent(hidden) {
             (RecurrentTile { hidden, units: hidden.next_power_of_two().max(UNITS), rows: 1 }, MAX_STEPS)
         } else {
             (RecurrentTile { hidden, units: UNITS, rows: if batch < ROWS { 1 } else { ROWS } }, 1)

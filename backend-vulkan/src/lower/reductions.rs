@@ -20,6 +20,8 @@ const MIN_PER_THREAD: usize = 32;
 const MIN_SCANNED_PER_THREAD: usize = 8;
 /// The most vectors of a row that one thread keeps in registers.
 const MAX_VECTORS_PER_THREAD: usize = 8;
+/// The shortest row of a norm that is worth two more dispatches.
+const MIN_SPREAD_LEN: usize = 1 << 15;
 
 fn identity(op: BinaryOp, dtype: DType) -> Constant {
     let value = match op {
@@ -186,7 +188,18 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(crate) fn row_norm(&mut self, norm: &Norm, output: &Fusion) {
+    /// Rows that are long and too few to fill the device are each spread over many workgroups.
+    pub(crate) fn norm(&mut self, norm: &Norm, output: &Fusion) -> Result<()> {
+        let (count, len) = rows_of(&norm.input);
+        if norm.op == RowOp::Softmax || len < MIN_SPREAD_LEN || count >= 8 * self.limits.cores {
+            self.row_norm(norm, output);
+            return Ok(());
+        }
+        let width = common_width(len, &[&norm.input, output]);
+        self.group_norm(norm, [count, len / width, width], 1, output)
+    }
+
+    pub(super) fn row_norm(&mut self, norm: &Norm, output: &Fusion) {
         let (count, len) = rows_of(&norm.input);
         let width = common_width(len, &[&norm.input, output]);
         let rows = norm.rows(width);

@@ -19,6 +19,8 @@ pub(crate) enum Slot {
     IndexFault,
     /// Where a loop that the driver ended early is reported.
     LoopLimit,
+    /// Where a value that was too large for `f16` is reported.
+    Overflow,
     /// One of the schedule's buffers that the step touches.
     Buffer(usize),
     /// Memory that lives only from one launch of the step to another.
@@ -31,6 +33,7 @@ impl Slot {
             Self::PackedWeights => 0,
             Self::IndexFault => 1,
             Self::LoopLimit => 2,
+            Self::Overflow => 3,
             Self::Buffer(i) => 4 + 2 * i,
             Self::Temporary(i) => 5 + 2 * i,
         };
@@ -42,6 +45,7 @@ impl Slot {
             0 => Self::PackedWeights,
             1 => Self::IndexFault,
             2 => Self::LoopLimit,
+            3 => Self::Overflow,
             number if number % 2 == 0 => Self::Buffer(number / 2 - 2),
             number => Self::Temporary(number / 2 - 2),
         }

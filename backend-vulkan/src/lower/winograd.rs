@@ -161,6 +161,10 @@ fn patches_of(image: &View, geometry: [WindowGeometry; 2], output: &Fusion) -> I
         image: Memory::reading(image, 1),
         offset: image.layout.offset(),
         channel_stride: image.layout.strides()[3] as usize,
-        window: window(image, geometry.map(|axis| WindowGeometry { taps: PATCH, step: SIDE, ..axis }), [down, across]),
+        window: window(
+            image,
+            &geometry.map(|axis| WindowGeometry { taps: PATCH, step: SIDE, ..axis }),
+            &[down, across],
+        ),
     }
 }

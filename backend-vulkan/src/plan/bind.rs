@@ -11,12 +11,10 @@ use crate::access::{Fusion, View, check_size};
 use crate::context::Failure;
 use crate::custom::CubeKernel;
 use crate::executable::CompiledGraph;
-use crate::half_precision::rounded;
+use crate::half_precision::{half_type, may_overflow, rounded};
 use crate::kernels::norm::RowOp;
 use crate::lower::{AttentionOp, Lookup, Lowering, Norm, Prologue, QuantizedOp, Slot, WindowGeometry, maps};
 use crate::weights::Packed;
-
-const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 pub(super) struct Binder<'a> {
     compiled: &'a CompiledGraph,
@@ -55,11 +53,12 @@ impl<'a> Binder<'a> {
         binder.step(kernels, packed.map(in_its_slot))?;
 
         let Lowering { mut launches, temporaries, valid_limits, limits, .. } = binder.lowering;
+        let is_watched = |kernel| !compiled.options.allow_overflow && may_overflow(kernel, compiled.precision);
+        let overflow = kernels.iter().any(is_watched).then(|| scalar(Slot::Overflow, DType::U32));
+        let loop_limit = limits.software.then(|| scalar(Slot::LoopLimit, DType::U32));
         for launch in &mut launches {
             check_size(launch.workgroups)?;
-            if limits.software {
-                launch.detect_loop_limit(&scalar(Slot::LoopLimit, DType::U32));
-            }
+            launch.detect(overflow.as_ref(), loop_limit.as_ref());
         }
         let add = |sum: (u64, u64), own: (u64, u64)| (sum.0.saturating_add(own.0), sum.1.saturating_add(own.1));
         let cost = kernels.iter().try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| add(sum, own)))?;
@@ -83,12 +82,15 @@ impl<'a> Binder<'a> {
             self.lowering.launches = maps(programs.into_iter().flatten());
             return Ok(());
         };
-        let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
-        self.lowering.rounds = match &packed {
+        let precision = self.compiled.precision;
+        let rounding = half_type(precision).filter(|_| !rounded(&kernels[0], precision).is_empty());
+        self.lowering.rounds_to = match &packed {
             Some(Packed::Matrix(weights)) => {
-                weights.dtype == DType::F16 && (may_round || kernels[0].inputs[0].dtype != DType::F32)
+                let left = kernels[0].inputs[0].dtype;
+                let suits = rounding == Some(weights.dtype) || left == weights.dtype || left.is_integer();
+                (suits && weights.dtype.is_half()).then_some(weights.dtype)
             }
-            _ => may_round,
+            _ => rounding,
         };
         self.lowering.forbids_winograd = kernels[0].needs_plain_sums;
         if let Some(prologue) = &kernels[0].prologue {
@@ -143,6 +145,10 @@ impl<'a> Binder<'a> {
             let input = self.program(kernel, Vec::new())?;
             return Ok(self.lowering.reduce(*op, axes, input, &Fusion::store(&outputs[0]))?);
         }
+        if *op == Op::Algorithm(Algorithm::NonMaxSuppression) {
+            let inputs = self.views(&kernel.inputs)?;
+            return Ok(self.lowering.non_max_suppression(&inputs, &outputs[0])?);
+        }
         if let Op::Custom(operator) = op
             && let Some(custom) = operator.kernel::<CubeKernel>()
         {
@@ -157,7 +163,8 @@ impl<'a> Binder<'a> {
     /// An operation with inputs of its own, whose results go to `output`.
     fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<Packed>, output: Fusion) -> Result<(), Failure> {
         let input = self.view(&kernel.inputs[0])?;
-        let image = || input.with(input.layout.permute(&CHANNELS_LAST));
+        let channels_last: Vec<usize> = [0].into_iter().chain(2..input.shape().len()).chain([1]).collect();
+        let image = || input.with(input.layout.permute(&channels_last));
         match op {
             Op::MatMul => {
                 let right = match packed {
@@ -175,11 +182,11 @@ impl<'a> Binder<'a> {
                     }
                 };
                 let geometry = self.geometry(windows, &input)?;
-                self.lowering.conv([&image(), &packed_weights], geometry, *groups, &output.permute(&CHANNELS_LAST))?;
+                self.lowering.conv([&image(), &packed_weights], &geometry, *groups, &output.permute(&channels_last))?;
             }
             Op::Pool { op, windows } => {
                 let geometry = self.geometry(windows, &input)?;
-                self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
+                self.lowering.pool(&image(), &geometry, *op == PoolOp::Max, &output.permute(&channels_last));
             }
             &Op::QuantizedMatMul { experts, may_round, .. } if let Some(Packed::Panels(region, layout)) = packed => {
                 let choices = experts.map(|_| self.view(&kernel.inputs[kernel.inputs.len() - 1])).transpose()?;
@@ -206,7 +213,11 @@ impl<'a> Binder<'a> {
                 let op = AttentionOp { inputs, slots, scores, key_bounds, safe_softmax, kv_len_varies };
                 self.lowering.attention(&op, &output)?;
             }
-            Op::Softmax | Op::Norm { .. } => self.lowering.row_norm(&norm(op, &input), &output),
+            Op::Softmax | Op::Norm { .. } => self.lowering.norm(&norm(op, &input), &output)?,
+            Op::GroupNorm { groups, .. } => {
+                let shape = [input.shape()[0], input.shape()[2..].iter().product(), input.shape()[1]];
+                self.lowering.group_norm(&norm(op, &image()), shape, *groups, &output.permute(&channels_last))?;
+            }
             Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output)?,
             Op::Sort { descending } | Op::Algorithm(Algorithm::TopK { descending }) => {
                 let indices = self.view(&kernel.outputs[0])?;
@@ -251,15 +262,15 @@ impl<'a> Binder<'a> {
         operands.iter().map(|operand| self.view(operand)).collect()
     }
 
-    fn geometry(&self, windows: &[Window], image: &View) -> Result<[WindowGeometry; 2], Failure> {
+    fn geometry(&self, windows: &[Window], image: &View) -> Result<Vec<WindowGeometry>, Failure> {
         let axis = |window: &Window, size: usize| -> Result<WindowGeometry, Failure> {
             let padding = self.sizes.size(&window.before)?;
             let extent = self.sizes.size(&window.extent())?;
             check_size(extent.max(size.saturating_add(padding).saturating_add(self.sizes.size(&window.after)?)))?;
             Ok(WindowGeometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
         };
-        check_size(windows[0].size.saturating_mul(windows[1].size))?;
-        Ok([axis(&windows[0], image.shape()[2])?, axis(&windows[1], image.shape()[3])?])
+        check_size(windows.iter().fold(1, |taps, window| window.size.saturating_mul(taps)))?;
+        windows.iter().zip(&image.shape()[2..]).map(|(window, &size)| axis(window, size)).collect()
     }
 
     fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Failure> {
@@ -276,7 +287,7 @@ impl<'a> Binder<'a> {
 /// `op` is a softmax or a norm.
 fn norm(op: &Op, input: &View) -> Norm {
     let (op, epsilon) = match *op {
-        Op::Norm { centered: true, epsilon } => (RowOp::LayerNorm, epsilon.to_f64()),
+        Op::Norm { centered: true, epsilon } | Op::GroupNorm { epsilon, .. } => (RowOp::LayerNorm, epsilon.to_f64()),
         Op::Norm { centered: false, epsilon } => (RowOp::RmsNorm, epsilon.to_f64()),
         _ => (RowOp::Softmax, 0.0),
     };

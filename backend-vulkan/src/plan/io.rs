@@ -144,7 +144,7 @@ impl Staging {
 
 pub(super) struct Output {
     pub(super) bytes: usize,
-    dtype: DType,
+    pub(super) dtype: DType,
     pub(super) shape: Shape,
     device_buffer: Option<Arc<Buffer>>,
     staging: Vec<Arc<Buffer>>,

@@ -93,9 +93,10 @@ impl Plan for RecordedPlan {
     }
 
     fn wait(&mut self) -> ferrule_runtime::Result<()> {
-        let Some(_until_it_has_ended) = self.in_flight.take() else { return Ok(()) };
+        let Some(ports) = self.in_flight.take() else { return Ok(()) };
         self.fence.wait().map_err(|error| self.compiled.context.report(error))?;
-        self.faults.check(&self.compiled, &self.templates)
+        self.faults.check(&self.compiled, &self.templates)?;
+        self.faults.check_overflows(&self.compiled, tensors(&self.compiled, &self.outputs, &ports[self.inputs.len()..]))
     }
 
     fn repeat(&mut self, call: Call<'_>, passes: Passes<'_>) -> ferrule_runtime::Result<Option<Vec<Data>>> {
@@ -284,6 +285,8 @@ impl RecordedPlan {
         } else {
             self.fence.wait()?;
             self.faults.check(compiled, &self.templates)?;
+            let buffers = output_bindings.iter().map(|output| &output.buffer);
+            self.faults.check_overflows(compiled, tensors(compiled, &self.outputs, buffers))?;
         }
 
         let bytes = [
@@ -309,6 +312,20 @@ impl RecordedPlan {
         recording.dispatches.arguments_are_copied();
         Ok(results)
     }
+}
+
+/// The `outputs` as the kernels have left them in these `buffers`.
+fn tensors<'a>(
+    compiled: &CompiledGraph,
+    outputs: &[Output],
+    buffers: impl IntoIterator<Item = &'a Arc<Buffer>>,
+) -> impl Iterator<Item = GpuTensor> {
+    outputs.iter().zip(buffers).map(|(output, buffer)| GpuTensor {
+        context: compiled.context.clone(),
+        buffer: buffer.clone(),
+        dtype: output.dtype,
+        shape: output.shape.clone(),
+    })
 }
 
 /// Where each port is in one run.

@@ -60,6 +60,7 @@ impl Addresses<'_> {
             }
             Slot::IndexFault => return self.faults.index(step),
             Slot::LoopLimit => return self.faults.loop_limit(step),
+            Slot::Overflow => return self.faults.overflow(step),
             Slot::Temporary(i) => return in_arena(self.temporaries[step][i].clone()),
             Slot::Buffer(i) => steps[step].buffers[i],
         };

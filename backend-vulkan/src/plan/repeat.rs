@@ -106,6 +106,8 @@ impl RecordedPlan {
                 output_bindings[output] = OutputBinding::kept(input_bindings[input].buffer.clone());
             }
         }
+        let buffers = output_bindings.iter().map(|output| &output.buffer);
+        self.faults.check_overflows(compiled, super::tensors(compiled, &self.outputs, buffers))?;
         let results = self.outputs.iter().zip(output_bindings);
         results
             .map(|(output, binding)| output.finish(&compiled.context, binding, None))

@@ -8,6 +8,7 @@ use half::f16;
 
 use super::operators::is_nan;
 use crate::access::register_type;
+use crate::shader::{note_rounding, opaque_one};
 
 define_scalar!(From);
 define_scalar!(To);
@@ -25,10 +26,8 @@ fn has_native_f16(scope: &Scope) -> bool {
 
 /// Converts as [`Number::cast`] does.
 pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Value {
-    if to == DType::F16 {
-        // A driver may drop its own conversions where one undoes the other.
-        let bits = encode_f16::expand(scope, cast(scope, value, from, DType::F32).into());
-        return decode_f16::expand(scope, bits).read_value(scope);
+    if to == DType::F16 && has_native_f16(scope) {
+        return round_to_f16::expand(scope, cast(scope, value, from, DType::F32).into()).read_value(scope);
     }
     if to.is_half() {
         return decode(scope, encode(scope, cast(scope, value, from, DType::F32), to), to);
@@ -68,7 +67,10 @@ pub(crate) fn from_half(word: u32, #[comptime] dtype: DType) -> f32 {
 /// The inverse of [`decode`], rounding to the nearest and a tie to the even.
 pub(crate) fn encode(scope: &Scope, value: Value, dtype: DType) -> Value {
     match dtype {
-        DType::F16 if has_native_f16(scope) => narrow::expand(scope, value.into()).read_value(scope),
+        DType::F16 if has_native_f16(scope) => {
+            note_rounding(scope, value);
+            narrow::expand(scope, value.into()).read_value(scope)
+        }
         DType::F16 => encode_f16::expand(scope, value.into()).read_value(scope),
         DType::BF16 => encode_bf16::expand(scope, value.into()).read_value(scope),
         DType::Bool => cast_value(scope, value, u8::__expand_as_type(scope)),
@@ -100,6 +102,12 @@ fn narrow(value: f32) -> u16 {
     u16::reinterpret(f16::cast_from(value))
 }
 
+/// A driver may drop its own conversions where one undoes the other. So the bits pass through a zero that it cannot know of.
+#[cube]
+fn round_to_f16(value: f32) -> f32 {
+    widen(narrow(value) ^ u16::cast_from(opaque_one() - 1))
+}
+
 /// The difference between the exponent biases of `f32` and `f16`, in its place in an `f32`.
 const REBIAS: u32 = (127 - 15) << 23;
 
@@ -128,7 +136,7 @@ fn decode_bf16(half: u16) -> f32 {
 }
 
 #[cube]
-fn encode_bf16(value: f32) -> u16 {
+pub(crate) fn encode_bf16(value: f32) -> u16 {
     let bits = u32::reinterpret(value);
     u16::cast_from(select(value.is_nan(), 0x7fc0u32, (bits + 0x7fffu32 + ((bits >> 16) & 1)) >> 16))
 }

@@ -152,3 +152,47 @@ macro_rules! argument {
     };
 }
 pub(crate) use argument;
+
+/// What `derive(CubeType)` would give, were the expanded type not our own.
+macro_rules! opaque_type {
+    ($name:ident, $expand:ident) => {
+        impl CubeType for $name {
+            type ExpandType = $expand;
+        }
+
+        impl CubeDebug for $expand {}
+
+        impl IntoExpand for $expand {
+            type Expand = Self;
+
+            fn into_expand(self, _: &Scope) -> Self {
+                self
+            }
+        }
+
+        impl ExpandTypeClone for $expand {
+            fn clone_unchecked(&self) -> Self {
+                *self
+            }
+        }
+
+        impl IntoMut for $expand {
+            fn into_mut(self, _: &Scope) -> Self {
+                self
+            }
+        }
+
+        impl AsRefExpand for $expand {
+            fn __expand_ref_method(&self, _: &Scope) -> &Self {
+                self
+            }
+        }
+
+        impl AsMutExpand for $expand {
+            fn __expand_ref_mut_method(&mut self, _: &Scope) -> &mut Self {
+                self
+            }
+        }
+    };
+}
+pub(crate) use opaque_type;

@@ -69,7 +69,7 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     };
     let options = WgpuCompilationOptions { supports_vulkan_compiler: true, vulkan, ..Default::default() };
     let kernel = SpirvCompiler
-        .compile(launch.source.define(adapter.features, launch.report.as_ref()), &options)
+        .compile(launch.source.define(adapter.features, &launch.reports), &options)
         .map_err(|error| error.to_string())?;
     // A driver may accept more, and then lose the device.
     let limit = adapter.limits.shared_bytes;
@@ -84,6 +84,9 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     module.round_f16_to_even(adapter.features);
     module.keep_arithmetic_as_written();
     module.round_to_even();
+    if launch.is_rolled {
+        module.keep_loops_rolled();
+    }
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
     for (bits, is_supported) in [32, 64].into_iter().zip(adapter.features.preserves_nan) {
         if is_supported {

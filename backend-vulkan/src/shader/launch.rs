@@ -6,7 +6,7 @@ use cubecl::ir::settings::Dim3;
 use cubecl::prelude::*;
 
 use super::loop_limit::report_loop_limit;
-use super::{Argument, Arguments};
+use super::{Argument, Arguments, overflow};
 use crate::access::{Memory, View};
 use crate::driver::{Features, Limits, Region};
 use crate::scalar::use_native_f16;
@@ -25,6 +25,9 @@ pub(crate) trait Kernel: Argument + Send + Sync + 'static {
     const NAME: &'static str;
     /// Whether the threads of a subgroup work together, so that each must be full.
     const SUBGROUPS: bool = false;
+    /// Whether it has unrolled all that should be. A driver may otherwise repeat a long main loop eight times, and then
+    /// waits for instructions.
+    const ROLLED: bool = false;
 
     /// The threads of one workgroup.
     fn threads(&self) -> usize {
@@ -37,11 +40,11 @@ pub(crate) trait Kernel: Argument + Send + Sync + 'static {
 
 /// A [`Kernel`] without its type.
 pub(super) trait KernelSource: Send + Sync {
-    fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition;
+    fn define(&self, features: Features, reports: &Reports) -> KernelDefinition;
 }
 
 impl<K: Kernel> KernelSource for K {
-    fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition {
+    fn define(&self, features: Features, reports: &Reports) -> KernelDefinition {
         let threads = Dim3::new_1d(self.threads() as u32);
         let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, AddressType::U32);
         let mut builder = KernelBuilder::new(settings.kernel_name("main"));
@@ -49,13 +52,27 @@ impl<K: Kernel> KernelSource for K {
             use_native_f16(&builder);
         }
         let this = self.declare(&mut builder);
-        let report = report.map(|report| report.declare(&mut builder));
+        let overflow = reports.overflow.as_ref().map(|report| report.declare(&mut builder));
+        let loop_limit = reports.loop_limit.as_ref().map(|report| report.declare(&mut builder));
+        overflow::begin(&builder, overflow.is_some());
         K::expand(&builder, &this);
-        if let Some(report) = &report {
+        if let Some(report) = &overflow {
+            overflow::end(&builder, report);
+        }
+        if let Some(report) = &loop_limit {
             report_loop_limit::expand(&builder, report);
         }
         builder.build()
     }
+}
+
+/// Where a kernel writes a `u32` of 1 if it meets a fault.
+#[derive(Clone, Default)]
+pub(super) struct Reports {
+    /// It has rounded a finite value to an infinite `f16`.
+    overflow: Option<Memory>,
+    /// The driver has ended one of its loops early.
+    loop_limit: Option<Memory>,
 }
 
 #[derive(Clone)]
@@ -64,9 +81,9 @@ pub(crate) struct Launch {
     pub(super) source: Arc<dyn KernelSource>,
     pub(super) arguments: Arguments,
     pub(super) subgroups: bool,
+    pub(super) is_rolled: bool,
     pub(crate) workgroups: usize,
-    /// Where it reports that the driver ended a loop early, on a driver that does so.
-    pub(super) report: Option<Memory>,
+    pub(super) reports: Reports,
     /// Whether its arguments may change once it is recorded.
     pub(crate) is_adjustable: bool,
     /// Whether its key says all about its code, so that the disk cache may hold that.
@@ -84,8 +101,9 @@ impl Launch {
             source: Arc::new(kernel),
             arguments,
             subgroups: K::SUBGROUPS,
+            is_rolled: K::ROLLED,
             workgroups,
-            report: None,
+            reports: Reports::default(),
             is_adjustable: false,
             is_cached: true,
         }
@@ -115,9 +133,14 @@ impl Launch {
         launch
     }
 
-    /// Has it write a `u32` of 1 to `view` if the driver ends one of its loops early.
-    pub(crate) fn detect_loop_limit(&mut self, view: &View) {
-        self.report.insert(Memory::writing(view, 1)).collect(&mut self.arguments);
+    /// Has it look out for the faults that it is given a place to report.
+    pub(crate) fn detect(&mut self, overflow: Option<&View>, loop_limit: Option<&View>) {
+        let [overflow, loop_limit] = [overflow, loop_limit].map(|view| view.map(|view| Memory::writing(view, 1)));
+        self.arguments.specialise(&[overflow.is_some(), loop_limit.is_some()]);
+        for report in overflow.iter().chain(&loop_limit) {
+            report.collect(&mut self.arguments);
+        }
+        self.reports = Reports { overflow, loop_limit };
     }
 
     /// Adds idle workgroups, so that its grid also serves for more work.
@@ -183,4 +206,13 @@ pub(crate) fn workgroup() -> usize {
 #[cube]
 pub(crate) fn thread() -> usize {
     workgroup() * CUBE_DIM as usize + UNIT_POS as usize
+}
+
+/// One, which the driver's compiler cannot know: a grid is one workgroup deep.
+///
+/// A compiler that saves registers moves each load down to its use, where it waits for memory alone. It moves none into a
+/// loop. So a [rolled](Kernel::ROLLED) kernel uses a batch of loads in a loop of this many iterations.
+#[cube]
+pub(crate) fn opaque_one() -> usize {
+    CUBE_COUNT_Z as usize
 }

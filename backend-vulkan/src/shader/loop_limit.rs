@@ -5,14 +5,14 @@
 
 use cubecl::prelude::*;
 
+use super::opaque_one;
 use crate::access::Memory;
 
 /// Writes 1 to `report` if this thread has used up its iterations.
 #[cube]
 pub(super) fn report_loop_limit(report: &Memory) {
-    // A grid is one workgroup deep, which the driver's compiler cannot know.
     let mut bits = 0u32;
-    for _ in 0..CUBE_COUNT_Z + 1 {
+    for _ in 0..opaque_one() + 1 {
         bits = 2 * bits + 1;
     }
     if bits != 3 {

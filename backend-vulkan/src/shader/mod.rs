@@ -7,10 +7,13 @@
 mod argument;
 mod cache;
 mod compile;
+pub(crate) mod elements;
 mod launch;
 mod loop_limit;
+mod overflow;
 mod spirv;
 
-pub(crate) use argument::{Argument, Arguments, argument};
+pub(crate) use argument::{Argument, Arguments, argument, opaque_type};
 pub(crate) use cache::Pipelines;
-pub(crate) use launch::{Kernel, Launch, THREADS, grid, thread, workgroup};
+pub(crate) use launch::{Kernel, Launch, THREADS, grid, opaque_one, thread, workgroup};
+pub(crate) use overflow::note_rounding;

@@ -23,6 +23,8 @@ const MEMBER_DECORATE: u32 = 72;
 /// Negation, sum, difference, product and quotient.
 const FLOAT_ARITHMETIC: [u32; 5] = [127, 129, 131, 133, 136];
 const CONTROL_BARRIER: u32 = 224;
+const LOOP_MERGE: u32 = 246;
+const TYPE_MATRIX: u32 = 4456;
 const MATRIX_LOAD: u32 = 4457;
 const MATRIX_STORE: u32 = 4458;
 
@@ -33,7 +35,8 @@ const PUSH_CONSTANT: u32 = 9;
 
 const BUILT_IN: u32 = 11;
 const NO_CONTRACTION: u32 = 42;
-const SUBGROUP_ID: u32 = 40;
+/// The number of a subgroup, and that of a thread in it.
+const SUBGROUP_IDS: [u32; 2] = [40, 41];
 const SUBGROUPS_CAPABILITY: u32 = 61;
 
 const GLSL_MEMORY_MODEL: u32 = 1;
@@ -42,6 +45,8 @@ const VULKAN_MEMORY_MODEL_CAPABILITY: u32 = 5345;
 const MAKE_AVAILABLE: u32 = 0x08;
 const MAKE_VISIBLE: u32 = 0x10;
 const NON_PRIVATE: u32 = 0x20;
+
+const DONT_UNROLL: u32 = 2;
 
 const GLSL_ROUND: u32 = 1;
 const GLSL_ROUND_EVEN: u32 = 2;
@@ -107,7 +112,8 @@ impl Module {
     /// cubecl makes the built-ins members of one struct, which the number of a subgroup may not be. Where that is among
     /// them, this gives each a variable of its own.
     pub(super) fn separate_built_ins(&mut self) -> Option<()> {
-        let Some(at) = self.position(MEMBER_DECORATE, |o| o[2..] == [BUILT_IN, SUBGROUP_ID]) else { return Some(()) };
+        let is_subgroup_id = |o: &[u32]| o[2] == BUILT_IN && SUBGROUP_IDS.contains(&o[3]);
+        let Some(at) = self.position(MEMBER_DECORATE, is_subgroup_id) else { return Some(()) };
         let block = self.body[at].operands[0];
         let mut at = self.position(VARIABLE, |o| o[2] == INPUT)?;
         let old = self.body.remove(at).operands[1];
@@ -179,9 +185,10 @@ impl Module {
     /// Under Vulkan's memory model a barrier orders only accesses that are marked as shared, and cubecl marks none.
     /// Under GLSL's it orders all of them, but there are no cooperative matrices.
     pub(super) fn order_shared_memory(&mut self) {
-        match self.position(MATRIX_LOAD, |_| true).and(self.position(CONTROL_BARRIER, |_| true)) {
-            Some(barrier) => self.mark_shared_accesses(self.body[barrier].operands[1]),
-            None => self.use_glsl_memory_model(),
+        if self.position(TYPE_MATRIX, |_| true).is_none() {
+            self.use_glsl_memory_model();
+        } else if let Some(barrier) = self.position(CONTROL_BARRIER, |_| true) {
+            self.mark_shared_accesses(self.body[barrier].operands[1]);
         }
     }
 
@@ -212,6 +219,13 @@ impl Module {
         self.body.retain(|i| i.opcode != CAPABILITY || i.operands[0] != VULKAN_MEMORY_MODEL_CAPABILITY);
     }
 
+    /// Forbids the driver to unroll any loop.
+    pub(super) fn keep_loops_rolled(&mut self) {
+        for o in self.all(LOOP_MERGE) {
+            o[2] = DONT_UNROLL;
+        }
+    }
+
     /// cubecl's `round` leaves it to the driver which way a tie goes.
     pub(super) fn round_to_even(&mut self) {
         for o in self.all(EXT_INST).filter(|o| o[3] == GLSL_ROUND) {
@@ -226,7 +240,7 @@ impl Module {
 
     /// Without this a conversion to `f16` may round towards zero.
     pub(super) fn round_f16_to_even(&mut self, features: Features) {
-        if self.position(TYPE_FLOAT, |o| o[1] == 16).is_none() {
+        if self.position(TYPE_FLOAT, |o| o[1..] == [16]).is_none() {
             return;
         }
         self.control_floats(16, ROUND_TIES_TO_EVEN);
@@ -256,7 +270,7 @@ impl Module {
     }
 
     fn control_floats(&mut self, bits: u32, [capability, mode]: [u32; 2]) {
-        let is_used = self.position(TYPE_FLOAT, |o| o[1] == bits).is_some();
+        let is_used = self.position(TYPE_FLOAT, |o| o[1..] == [bits]).is_some();
         if is_used && let Some(entry) = self.position(ENTRY_POINT, |_| true) {
             let operands = vec![self.body[entry].operands[1], mode, bits];
             self.body.insert(entry + 1, Instruction { opcode: EXECUTION_MODE, operands });

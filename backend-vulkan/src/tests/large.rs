@@ -66,3 +66,22 @@ fn many_updates_of_few_rows_apply_in_order() {
         check(&VULKAN, inputs, |[data, indices, updates]| data.scatter(1, indices, updates, combine));
     }
 }
+
+#[test]
+fn suppression_takes_many_blocks_of_boxes_with_ties() {
+    let count = 700;
+    let random = noise(&[2, count, 4]);
+    let corner = |i: usize| 20.0 * random.at(i - i % 4 + i % 2).to_f64() + if i % 4 < 2 { 0.0 } else { 3.0 };
+    let boxes = Tensor::from_fn(DType::F32, random.shape(), corner).unwrap();
+    let score = |i: usize| match i % 11 {
+        0 => f64::NAN,
+        1 => f64::NEG_INFINITY,
+        _ => (50.0 * random.at(i).to_f64()).round(),
+    };
+    let scores = Tensor::from_fn(DType::F32, [2, 2, count], score).unwrap();
+    for limit in [150, count] {
+        check(&VULKAN, [boxes.clone(), scores.clone()], |[boxes, scores]| {
+            boxes.non_max_suppression(scores, boxes.builder().scalar(DType::F32, 0.3)?, limit)
+        });
+    }
+}

@@ -8,6 +8,7 @@ mod accuracy;
 mod decoding;
 mod faults;
 mod halves;
+mod images;
 mod integers;
 mod large;
 mod process;
@@ -48,6 +49,7 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
         id: shared.id.clone(),
         device: shared.device.clone(),
         pipelines: shared.pipelines.clone(),
+        probes: Default::default(),
         weights: Default::default(),
         tiles: shared.tiles.clone(),
         coopmat_tiles: shared.coopmat_tiles.clone(),
@@ -63,6 +65,7 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
 fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulkan {
     let mut adapters = adapters(&options()).unwrap();
     let mut adapter = adapters.swap_remove(best(&adapters));
+    adapter.limits.knows_cores = true;
     configure(&mut adapter);
     Vulkan { context: Context::new("vulkan".into(), adapter, tiles).unwrap() }
 }

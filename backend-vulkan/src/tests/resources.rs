@@ -7,8 +7,10 @@ use ferrule_runtime::graph::{Builder, DType, Graph, Tensor, shape};
 use ferrule_runtime::{Backend, ErrorKind, Options, Session, eval};
 
 use super::{VULKAN, check, configured, graph_of, noise, options};
+use crate::driver::Limits;
 use crate::driver::faulty::FAULTS;
 use crate::kernels::gemm_tile::GEMM_TILES;
+use crate::rates::Rates;
 use crate::{Error, Feature, Vulkan};
 
 fn session(vulkan: &Vulkan, graph: Graph) -> Session {
@@ -142,4 +144,20 @@ fn without_optional_features_floats_run_and_other_types_are_refused() {
         let refused = eval(&vulkan, [&noise(&[4])], |[x]| x.cast(dtype)).unwrap_err();
         assert!(refused.is_unsupported(), "{refused}");
     }
+}
+
+#[test]
+fn rates_are_measured_once_and_then_come_from_the_cache() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut options = Options::default();
+    options.cache = ferrule_runtime::cache::Cache::at(folder.path());
+    let device = &VULKAN.context.device;
+    let rates = Rates::of(device, &options).unwrap();
+    assert!(rates.cores > 0.0 && rates.coopmat_speedup > 0.0, "{rates:?}");
+    assert_eq!(Rates::of(device, &options).unwrap(), rates);
+
+    let guessed = Limits { knows_cores: false, coopmat_speedup: 11.0, ..device.adapter.limits };
+    let measured = Rates { cores: 29.0, coopmat_speedup: 2.5 }.applied_to(guessed);
+    assert_eq!((measured.cores, measured.coopmat_speedup), (32, 2.75));
+    assert_eq!(rates.applied_to(Limits { cores: 7, knows_cores: true, ..guessed }).cores, 7);
 }

@@ -16,6 +16,7 @@ pub(crate) struct ConvTile {
 /// The comments give pixels down, pixels across and output channels for fragments of 16.
 const SHAPES: &[Shape] = &[
     ([2, 4, 1], [4, 2], 1), // 8 × 16 × 128
+    ([4, 1, 1], [4, 4], 1), // 16 × 16 × 64
     ([2, 2, 1], [4, 2], 1), // 8 × 16 × 64
     ([4, 1, 1], [4, 2], 1), // 16 × 16 × 32
     ([2, 2, 1], [4, 1], 2), // 8 × 16 × 32
@@ -70,6 +71,13 @@ impl ConvTile {
     /// The chunks of each that a thread fetches.
     pub(crate) fn fetches(self) -> [usize; 2] {
         self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.tile.threads()))
+    }
+
+    /// The fragments that all subgroups load from shared memory in a step.
+    pub(crate) fn fragment_loads(self) -> usize {
+        let CoopmatTile { subgroups_y, subgroups_x, rows, columns, k_fragments, .. } = self.tile;
+        let [down, across] = self.taps;
+        subgroups_y * subgroups_x * k_fragments * across * (down * columns + rows + down - 1)
     }
 
     /// Where the weights start in shared memory.

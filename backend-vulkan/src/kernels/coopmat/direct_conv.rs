@@ -6,14 +6,13 @@
 //! step, so a tap is only another offset into shared memory. A subgroup has neighbouring rows, so one fragment serves a
 //! column of taps.
 
-use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
-use half::f16;
 
 use super::conv_tile::ConvTile;
 use super::epilogue::{PixelTile, SubgroupCoords, epilogue, subgroup_coords, zero_sums};
-use super::{Side, load, store_shared};
+use super::matrix::{Matrix, Role};
+use super::store_shared;
 use crate::access::{CHUNK, Chunk, Divisor, register_type, snapshot};
 use crate::kernels::Item;
 use crate::kernels::gemm_args::{GemmArgs, Im2col, WorkgroupTile};
@@ -36,6 +35,7 @@ argument! {
 
 impl Kernel for CoopmatConv {
     const NAME: &'static str = "coopmat_conv";
+    const ROLLED: bool = true;
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -143,12 +143,7 @@ fn fetch_weights(
 }
 
 #[cube]
-fn multiply(
-    shared: &Shared<[Chunk]>,
-    coords: &SubgroupCoords,
-    sums: &Sequence<Matrix<f32>>,
-    #[comptime] conv: ConvTile,
-) {
+fn multiply(shared: &Shared<[Chunk]>, coords: &SubgroupCoords, sums: &Sequence<Matrix>, #[comptime] conv: ConvTile) {
     let tile = comptime![conv.tile];
     let taps_y = comptime![conv.taps[0]];
     let taps_x = comptime![conv.taps[1]];
@@ -163,24 +158,24 @@ fn multiply(
     for iteration in 0..comptime![tile.k_fragments * taps_x] {
         let channel = comptime![iteration / taps_x * fragment.k];
         let x = comptime![iteration % taps_x];
-        let mut weights = Sequence::<Matrix<f16>>::new();
+        let mut weights = Sequence::<Matrix>::new();
         #[unroll]
         for i in 0..comptime![taps_y * tile.columns] {
             let row = comptime![(i / tile.columns * taps_x + x) * tile.k() + channel];
             let at = weights_at + comptime![row * weight_pitch + i % tile.columns * chunks];
-            weights.push(load(shared, at, weight_pitch, Side::Right, fragment));
+            weights.push(Matrix::load(shared, at, weight_pitch, Role::Right, fragment));
         }
         #[unroll]
         for row in 0..comptime![tile.rows + taps_y - 1] {
             let at = pixels_at + comptime![row * line + x * pixel_pitch + channel / CHUNK];
-            let pixels = load(shared, at, pixel_pitch, Side::Left, fragment);
+            let pixels = Matrix::load(shared, at, pixel_pitch, Role::Left, fragment);
             #[unroll]
             for i in 0..comptime![taps_y * tile.columns] {
                 let y = comptime![i / tile.columns];
                 let column = comptime![i % tile.columns];
                 if comptime![(y..y + tile.rows).contains(&row)] {
                     let sum = &sums[comptime![(row - y) * tile.columns + column]];
-                    cmma::execute(&pixels, &weights[i], sum, sum);
+                    sum.add_product(&pixels, &weights[i]);
                 }
             }
         }

@@ -1,11 +1,11 @@
 //! The epilogue of a tile on tensor cores. The accumulators pass through shared memory, a band of rows at a time, so
 //! that threads can read the epilogue's operands and write the output with coalesced accesses.
 
-use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
 
+use super::Float4;
 use super::gemm_tile::CoopmatTile;
-use super::{Float4, store, zeros};
+use super::matrix::{Matrix, Role};
 use crate::access::{Chunk, StoreBatch};
 use crate::kernels::gemm_args::{GemmArgs, Vec4, WorkgroupTile, has_item};
 
@@ -41,11 +41,11 @@ pub(super) struct PixelTile {
 
 /// A subgroup's fragments, row by row, as zeros.
 #[cube]
-pub(super) fn zero_sums(#[comptime] tile: CoopmatTile) -> Sequence<Matrix<f32>> {
-    let mut sums = Sequence::<Matrix<f32>>::new();
+pub(super) fn zero_sums(#[comptime] tile: CoopmatTile) -> Sequence<Matrix> {
+    let mut sums = Sequence::<Matrix>::new();
     #[unroll]
     for _ in 0..comptime![tile.rows * tile.columns] {
-        sums.push(zeros(tile.fragment));
+        sums.push(Matrix::zeros(Role::Sums, tile.fragment));
     }
     sums
 }
@@ -58,7 +58,7 @@ pub(super) fn epilogue(
     pixel_tile: &ComptimeOption<PixelTile>,
     coords: &SubgroupCoords,
     shared: &mut Shared<[Chunk]>,
-    sums: &Sequence<Matrix<f32>>,
+    sums: &Sequence<Matrix>,
     #[comptime] tile: CoopmatTile,
 ) {
     for band in 0..comptime![tile.bands()] {
@@ -76,7 +76,7 @@ pub(super) fn epilogue(
 pub(super) fn store_band(
     coords: &SubgroupCoords,
     shared: &mut Shared<[Chunk]>,
-    sums: &Sequence<Matrix<f32>>,
+    sums: &Sequence<Matrix>,
     band: usize,
     #[comptime] tile: CoopmatTile,
 ) {
@@ -88,10 +88,11 @@ pub(super) fn store_band(
     #[unroll]
     for i in 0..tile.rows {
         if band == comptime![i / rows] {
+            let start = first + comptime![i % rows * tile.subgroups_y * fragment.rows * pitch];
             #[unroll]
             for j in 0..tile.columns {
-                let offset = comptime![i % rows * tile.subgroups_y * fragment.rows * pitch + j * fragment.columns / 4];
-                store(shared, first + offset, pitch, &sums[comptime![i * tile.columns + j]]);
+                let at = start + comptime![j * fragment.columns / 4];
+                sums[comptime![i * tile.columns + j]].store(shared, at, pitch);
             }
         }
     }

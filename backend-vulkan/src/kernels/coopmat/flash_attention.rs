@@ -1,25 +1,23 @@
-//! Flash attention on tensor cores. Compare `ggml/src/ggml-vulkan/vulkan-shaders/flash_attn_cm1.comp`.
+//! Flash attention on tensor cores of any layout. Compare `ggml/src/ggml-vulkan/vulkan-shaders/flash_attn_cm1.comp`.
 //!
 //! The main loop is that of the [SIMT kernel](crate::kernels::flash_attention). Tensor cores compute `Q·Kᵀ` and `P·V`,
 //! and pass each to the threads through shared memory. The queries stay in fragments throughout. Scores, masks, the
-//! online softmax and the running sums stay in `f32`. Only the softmax weights, which lie in 0..1, are rounded to
-//! `f16`.
+//! online softmax and the running sums stay in `f32`. Only the softmax weights, which lie in 0..1, are rounded.
 
-use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
-use half::f16;
 
 use super::flash_tile::CoopmatFlashTile;
-use super::{Float4, Side, load, pack, store, zeros};
+use super::matrix::{Matrix, Role};
+use super::{Float4, pack, store_rows};
 use crate::access::{CHUNK, Chunk, Divisor, Fused, StoreBatch};
 use crate::kernels::flash_attention::{
     Finalize, HeadRows, KeyBounds, KeySlots, apply_score_mod, finalize_row, key_row, softmax_weight,
 };
-use crate::kernels::gemm_args::has_item;
 use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
-    struct CoopmatFlashAttention {
+    /// What both kernels for tensor cores take.
+    struct AttentionArgs {
         /// All three are read in chunks.
         queries: HeadRows,
         keys: HeadRows,
@@ -36,14 +34,44 @@ argument! {
         output: Fused,
     }
     comptime {
-        tile: CoopmatFlashTile,
         /// Never [`Finalize::Partial`].
         finalize: Finalize,
     }
 }
 
+#[cube]
+impl AttentionArgs {
+    /// The first key and the end of those that a group's queries from `row` on need. `block` is the number of those
+    /// queries, and the size of a subgroup.
+    pub(super) fn visible_keys(&self, group: usize, row: usize, #[comptime] block: (usize, usize)) -> (usize, usize) {
+        let mut first = 0usize;
+        let mut end = self.kv_len;
+        #[comptime]
+        if let ComptimeOption::Some(bounds) = &self.bounds {
+            let share = comptime![block.0.div_ceil(block.1)];
+            let own = row + UNIT_POS_PLANE as usize * share;
+            let start = group * self.rows;
+            let own_end = min(own + share, min(row + comptime![block.0], self.rows));
+            let (from, to) = bounds.visible(start + own, start + own_end, self.kv_len);
+            first = plane_min(from as u32) as usize;
+            end = plane_max(to as u32) as usize;
+        }
+        (first, end)
+    }
+}
+
+argument! {
+    struct CoopmatFlashAttention {
+        args: AttentionArgs,
+    }
+    comptime {
+        tile: CoopmatFlashTile,
+    }
+}
+
 impl Kernel for CoopmatFlashAttention {
     const NAME: &'static str = "coopmat_flash_attention";
+    const ROLLED: bool = true;
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -51,7 +79,7 @@ impl Kernel for CoopmatFlashAttention {
     }
 
     fn expand(scope: &Scope, this: &CoopmatFlashAttentionExpand) {
-        flash_attention::expand(scope, this, this.tile);
+        flash_attention::expand(scope, &this.args, this.tile);
     }
 }
 
@@ -68,7 +96,7 @@ struct CoopmatFlashCoords {
 }
 
 #[cube]
-fn flash_attention(this: &CoopmatFlashAttention, #[comptime] tile: CoopmatFlashTile) {
+fn flash_attention(this: &AttentionArgs, #[comptime] tile: CoopmatFlashTile) {
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
     if workgroup() < this.workgroups {
         let (group, block) = this.blocks.divide(workgroup());
@@ -102,7 +130,7 @@ fn flash_attention(this: &CoopmatFlashAttention, #[comptime] tile: CoopmatFlashT
 /// Adds up the weighted values for the queries from `row` on. Gives the total of this thread's weights.
 #[cube]
 fn main_loop(
-    this: &CoopmatFlashAttention,
+    this: &AttentionArgs,
     group: usize,
     row: usize,
     coords: &CoopmatFlashCoords,
@@ -119,39 +147,31 @@ fn main_loop(
     let mut next_queries = Array::<Chunk>::new(comptime![(tile.height() * qk_chunks).div_ceil(tile.threads())]);
     let mut next_keys = Array::<Chunk>::new(comptime![(step * qk_chunks).div_ceil(tile.threads())]);
     let mut next_values = Array::<Chunk>::new(comptime![(step * v_chunks).div_ceil(tile.threads())]);
-    let mut first_key = 0usize;
-    let mut end_key = this.kv_len;
-    #[comptime]
-    if let ComptimeOption::Some(bounds) = &this.bounds {
-        let rows_end = min(row + comptime![tile.height()], this.rows);
-        let (from, to) = bounds.visible(group * this.rows + row, group * this.rows + rows_end, this.kv_len);
-        first_key = from;
-        end_key = to;
-    }
+    let (first_key, end_key) = this.visible_keys(group, row, comptime![(tile.height(), tile.fragment.subgroup)]);
     fetch(&this.queries, &ComptimeOption::new_None(), group, row, this.rows, &mut next_queries, qk_chunks, tile);
     fetch(&this.keys, &this.slots, group, first_key, this.kv_len, &mut next_keys, qk_chunks, tile);
     fetch(&this.values, &this.slots, group, first_key, this.kv_len, &mut next_values, v_chunks, tile);
-    store_shared(shared, &next_queries, queries, comptime![tile.sums_at()], tile);
+    store_rows(shared, &next_queries, comptime![(tile.sums_at(), tile.pitch())], queries, comptime![tile.threads()]);
     sync_cube();
     let query_fragments = load_left(&*shared, coords, comptime![(tile.sums_at(), tile.pitch(), tile.qk_dim)], tile);
 
     let mut row_max = f32::NEG_INFINITY.runtime();
     let mut total = 0.0f32;
     for start in range_stepped(first_key, end_key, step) {
-        store_shared(shared, &next_keys, keys, 0usize, tile);
+        store_rows(shared, &next_keys, comptime![(0, tile.pitch())], keys, comptime![tile.threads()]);
         sync_cube();
         fetch(&this.keys, &this.slots, group, start + step, this.kv_len, &mut next_keys, qk_chunks, tile);
-        multiply(shared, coords, &query_fragments, Side::RightTransposed, tile);
+        multiply(shared, coords, &query_fragments, Role::RightTransposed, tile);
         sync_cube();
         let (new_max, added) = update_softmax(this, coords, start, row_max, shared, tile);
         let rescale = softmax_weight(row_max, new_max);
         total = fma(total, rescale, added);
         row_max = new_max;
-        store_shared(shared, &next_values, values, 0usize, tile);
+        store_rows(shared, &next_values, comptime![(0, tile.pitch())], values, comptime![tile.threads()]);
         sync_cube();
         fetch(&this.values, &this.slots, group, start + step, this.kv_len, &mut next_values, v_chunks, tile);
         let weights = load_left(&*shared, coords, comptime![(tile.weights_at(), tile.weights_pitch(), step)], tile);
-        multiply(shared, coords, &weights, Side::Right, tile);
+        multiply(shared, coords, &weights, Role::Right, tile);
         sync_cube();
         #[unroll]
         for j in 0..sums.len() {
@@ -190,25 +210,6 @@ fn fetch(
     }
 }
 
-/// Stores what [`fetch`] loaded of a `block` of rows × chunks in shared memory, from `at` on.
-#[cube]
-fn store_shared(
-    shared: &mut Shared<[Chunk]>,
-    fetched: &Array<Chunk>,
-    #[comptime] block: (usize, usize),
-    #[comptime] at: usize,
-    #[comptime] tile: CoopmatFlashTile,
-) {
-    let (rows, chunks) = comptime![block];
-    #[unroll]
-    for i in 0..fetched.len() {
-        let item = UNIT_POS as usize + comptime![i * tile.threads()];
-        if has_item(i, comptime![rows * chunks], comptime![tile.threads()]) {
-            shared[item / chunks * comptime![tile.pitch()] + item % chunks + at] = fetched[i];
-        }
-    }
-}
-
 /// This subgroup's rows of a left operand, whose `place` is a start, a pitch and a length along K.
 #[cube]
 fn load_left(
@@ -216,16 +217,16 @@ fn load_left(
     coords: &CoopmatFlashCoords,
     #[comptime] place: (usize, usize, usize),
     #[comptime] tile: CoopmatFlashTile,
-) -> Sequence<Matrix<f16>> {
+) -> Sequence<Matrix> {
     let start = comptime![place.0];
     let pitch = comptime![place.1];
     let k = comptime![place.2];
     let fragment = comptime![tile.fragment];
-    let mut fragments = Sequence::<Matrix<f16>>::new();
+    let mut fragments = Sequence::<Matrix>::new();
     #[unroll]
     for k_fragment in 0..comptime![k / fragment.k] {
         let at = coords.y * comptime![fragment.rows * pitch] + comptime![start + k_fragment * fragment.k / CHUNK];
-        fragments.push(load(shared, at, pitch, Side::Left, fragment));
+        fragments.push(Matrix::load(shared, at, pitch, Role::Left, fragment));
     }
     fragments
 }
@@ -235,26 +236,27 @@ fn load_left(
 fn multiply(
     shared: &mut Shared<[Chunk]>,
     coords: &CoopmatFlashCoords,
-    left: &Sequence<Matrix<f16>>,
-    #[comptime] side: Side,
+    left: &Sequence<Matrix>,
+    #[comptime] side: Role,
     #[comptime] tile: CoopmatFlashTile,
 ) {
     let fragment = comptime![tile.fragment];
     let pitch = comptime![tile.pitch()];
     let sums_pitch = comptime![tile.sums_pitch()];
     let (columns, across, k_pitch) = comptime![match side {
-        Side::Right => (tile.v_dim / fragment.columns, fragment.columns / CHUNK, fragment.k * pitch),
+        Role::Right => (tile.v_dim / fragment.columns, fragment.columns / CHUNK, fragment.k * pitch),
         _ => (tile.step / fragment.columns, fragment.columns * pitch, fragment.k / CHUNK),
     }];
-    let mut all = Sequence::<Matrix<f32>>::new();
+    let mut all = Sequence::<Matrix>::new();
     #[unroll]
     for j in 0..comptime![columns.div_ceil(tile.subgroups_x)] {
         let column = min(coords.x + comptime![j * tile.subgroups_x], comptime![columns - 1]);
-        let sums = zeros(fragment);
+        let sums = Matrix::zeros(Role::Sums, fragment);
         #[unroll]
         for k_fragment in 0..left.len() {
-            let right = load(&*shared, column * across + comptime![k_fragment * k_pitch], pitch, side, fragment);
-            cmma::execute(&left[k_fragment], &right, &sums, &sums);
+            let right =
+                Matrix::load(&*shared, column * across + comptime![k_fragment * k_pitch], pitch, side, fragment);
+            sums.add_product(&left[k_fragment], &right);
         }
         all.push(sums);
     }
@@ -263,7 +265,7 @@ fn multiply(
         let column = coords.x + comptime![j * tile.subgroups_x];
         if column < columns {
             let at = coords.y * comptime![fragment.rows * sums_pitch] + column * comptime![fragment.columns / 4];
-            store(shared, at + comptime![tile.sums_at()], sums_pitch, &all[j]);
+            all[j].store(shared, at + comptime![tile.sums_at()], sums_pitch);
         }
     }
 }
@@ -272,7 +274,7 @@ fn multiply(
 /// and the total of those weights.
 #[cube]
 fn update_softmax(
-    this: &CoopmatFlashAttention,
+    this: &AttentionArgs,
     coords: &CoopmatFlashCoords,
     start: usize,
     old_max: f32,
@@ -313,7 +315,7 @@ fn update_softmax(
         let at = coords.row * comptime![tile.weights_pitch()]
             + coords.query_lane
             + comptime![tile.weights_at() + i * threads_per_query];
-        shared[at] = pack(low, high);
+        shared[at] = pack(low, high, tile.fragment.operands);
     }
     (row_max, totals.vector_sum())
 }

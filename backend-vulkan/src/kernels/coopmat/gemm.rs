@@ -2,23 +2,22 @@
 //! (NVIDIA/cutlass, `media/docs/efficient_gemm.md`).
 //!
 //! As in the [SIMT GEMM](crate::kernels::gemm), a workgroup computes one [tile](CoopmatTile), loops over K, and
-//! prefetches the next step into registers while it multiplies this one. Aligned `f16` is moved in chunks, unconverted.
-//! Any other operand is rounded to `f16` as it is loaded.
+//! prefetches the next step into registers while it multiplies this one. Aligned halves are moved in chunks, unconverted.
+//! Any other operand is rounded as it is loaded.
 //!
 //! [Quantised weights](super::quantized) are decoded on their way into shared memory.
 //!
 //! [Int8 operands](crate::int8_ranges) are multiplied [`MAX_EXACT_K`] terms at a time, so that the `f32` sums are
 //! exact. Threads add those sums as integers.
 
-use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
-use half::f16;
 
 use super::epilogue::{SubgroupCoords, epilogue, store_band, subgroup_coords, total, zero_sums};
 use super::gemm_tile::CoopmatTile;
+use super::matrix::{Matrix, Role};
 use super::quantized::quantized_gemm;
-use super::{Float4, Side, load, pack, store_shared};
+use super::{Float4, note_packing, pack, store_shared};
 use crate::access::{CHUNK, Chunk, register_type};
 use crate::int8_ranges::MAX_EXACT_K;
 use crate::kernels::Item;
@@ -42,6 +41,7 @@ argument! {
 
 impl Kernel for CoopmatGemm {
     const NAME: &'static str = "coopmat_gemm";
+    const ROLLED: bool = true;
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -114,7 +114,7 @@ fn main_loop(
     shared: &mut Shared<[Chunk]>,
     #[comptime] tile: CoopmatTile,
     #[comptime] is_even_k: bool,
-) -> Sequence<Matrix<f32>> {
+) -> Sequence<Matrix> {
     let sums = zero_sums(tile);
     let k = comptime![tile.k()];
     let chunks = comptime![tile.k() / CHUNK];
@@ -177,7 +177,7 @@ pub(super) fn fetch_left(
         }
     }
     if comptime![width < CHUNK] {
-        pack_all(&row_vectors, left);
+        pack_all(&row_vectors, left, tile.fragment.operands);
     }
 }
 
@@ -217,18 +217,21 @@ fn fetch_right(
         }
     }
     if comptime![width < CHUNK] {
-        pack_all(&row_vectors, right);
+        pack_all(&row_vectors, right, tile.fragment.operands);
     }
 }
 
 #[cube]
-fn pack_all(row_vectors: &Array<Vec4>, chunks: &mut Array<Chunk>) {
+fn pack_all(row_vectors: &Array<Vec4>, chunks: &mut Array<Chunk>, #[comptime] dtype: DType) {
     #[unroll]
     for i in 0..chunks.len() {
-        chunks[i] = pack(
-            Float4::cast_from(row_vectors[comptime![2 * i]]),
-            Float4::cast_from(row_vectors[comptime![2 * i + 1]]),
-        );
+        let low = Float4::cast_from(row_vectors[comptime![2 * i]]);
+        let high = Float4::cast_from(row_vectors[comptime![2 * i + 1]]);
+        #[unroll]
+        for lane in 0..4usize {
+            note_packing(max(low.extract(lane).abs(), high.extract(lane).abs()));
+        }
+        chunks[i] = pack(low, high, dtype);
     }
 }
 
@@ -236,7 +239,7 @@ fn pack_all(row_vectors: &Array<Vec4>, chunks: &mut Array<Chunk>) {
 pub(super) fn multiply(
     shared: &Shared<[Chunk]>,
     coords: &SubgroupCoords,
-    sums: &Sequence<Matrix<f32>>,
+    sums: &Sequence<Matrix>,
     #[comptime] tile: CoopmatTile,
 ) {
     let fragment = comptime![tile.fragment];
@@ -248,25 +251,25 @@ pub(super) fn multiply(
     let left_k_pitch = comptime![fragment.k / CHUNK];
     let right_k_pitch = comptime![if tile.is_transposed { fragment.k / CHUNK } else { fragment.k * right_pitch }];
     let across = comptime![if tile.is_transposed { fragment.columns * right_pitch } else { fragment.columns / CHUNK }];
-    let side = comptime![if tile.is_transposed { Side::RightTransposed } else { Side::Right }];
+    let side = comptime![if tile.is_transposed { Role::RightTransposed } else { Role::Right }];
     let left_at = coords.y * down + coords.slice * comptime![k_fragments * left_k_pitch];
     let right_at = coords.slice * comptime![k_fragments * right_k_pitch] + coords.x * comptime![tile.columns * across];
     #[unroll]
     for k_fragment in 0..k_fragments {
-        let mut right = Sequence::<Matrix<f16>>::new();
+        let mut right = Sequence::<Matrix>::new();
         #[unroll]
         for j in 0..tile.columns {
             let at = right_at + comptime![tile.right_at() + k_fragment * right_k_pitch + j * across];
-            right.push(load(shared, at, right_pitch, side, fragment));
+            right.push(Matrix::load(shared, at, right_pitch, side, fragment));
         }
         #[unroll]
         for i in 0..tile.rows {
             let at = left_at + comptime![i * tile.subgroups_y * down + k_fragment * left_k_pitch];
-            let left = load(shared, at, left_pitch, Side::Left, fragment);
+            let left = Matrix::load(shared, at, left_pitch, Role::Left, fragment);
             #[unroll]
             for j in 0..tile.columns {
                 let sum = &sums[comptime![i * tile.columns + j]];
-                cmma::execute(&left, &right[j], sum, sum);
+                sum.add_product(&left, &right[j]);
             }
         }
     }

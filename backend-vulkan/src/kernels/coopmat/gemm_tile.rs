@@ -30,10 +30,13 @@ pub(super) type Shape = ([usize; 3], [usize; 2], usize);
 /// The comments give M × N × K for fragments of 16.
 ///
 /// Large GEMMs are bound by the cache's bandwidth, which wide tiles save. Four subgroups with many fragments each are
-/// faster than eight with few. In small GEMMs a workgroup has a core to itself, and is fastest with few, long steps.
+/// faster than eight with few. Heights that are no power of two spare many GEMMs a nearly empty last round of
+/// workgroups. In small GEMMs a workgroup has a core to itself, and is fastest with few, long steps.
 const SHAPES: &[Shape] = &[
     ([2, 2, 1], [4, 4], 4),  // 128 × 128 × 64
     ([2, 2, 1], [4, 4], 2),  // 128 × 128 × 32
+    ([1, 4, 1], [9, 2], 4),  // 144 × 128 × 64
+    ([2, 2, 1], [3, 4], 4),  // 96 × 128 × 64
     ([2, 2, 1], [4, 2], 4),  // 128 × 64 × 64
     ([2, 2, 1], [4, 2], 2),  // 128 × 64 × 32
     ([2, 2, 1], [2, 2], 2),  // 64 × 64 × 32
@@ -66,6 +69,11 @@ impl CoopmatTile {
         fragment: Fragment,
     ) -> Self {
         Self { fragment, subgroups_y, subgroups_x, slices, rows, columns, k_fragments, is_transposed: false }
+    }
+
+    /// The same for a `fragment` of this shape and another type.
+    pub(crate) fn with(self, fragment: Fragment) -> Self {
+        Self { fragment, ..self }
     }
 
     /// Those that fit a device.
@@ -113,6 +121,11 @@ impl CoopmatTile {
         self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.threads()))
     }
 
+    /// The fragments that all subgroups load from shared memory in a step.
+    pub(crate) fn fragment_loads(self) -> usize {
+        self.subgroups_y * self.subgroups_x * self.k_fragments * (self.rows + self.columns)
+    }
+
     /// The chunks between rows of each in shared memory.
     pub(crate) fn pitches(self) -> [usize; 2] {
         self.blocks().map(|(_, chunks)| chunks | 1)
@@ -137,7 +150,7 @@ impl CoopmatTile {
     pub(crate) fn bands(self) -> usize {
         let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.operands());
         let by_registers = (self.height() * self.width() / 4).div_ceil(EPILOGUE_VECTORS * self.threads());
-        by_space.max(by_registers).next_power_of_two().min(self.rows)
+        (by_space.max(by_registers)..self.rows).find(|&bands| self.rows.is_multiple_of(bands)).unwrap_or(self.rows)
     }
 
     pub(crate) fn band_height(self) -> usize {

@@ -1,7 +1,7 @@
 //! The main loop of the [GEMM on tensor cores](super::gemm) for quantised weights. Compare
 //! `ggml/src/ggml-vulkan/vulkan-shaders/mul_mm.comp`.
 //!
-//! A thread prefetches the codes of a few *items*, each 16 weights of four columns. It decodes them to `f16` as it stores them
+//! A thread prefetches the codes of a few *items*, each 16 weights of four columns. It decodes them to half precision as it stores them
 //! in shared memory, where they lie with a row for each column. So no expanded weight ever reaches the device's memory.
 
 use cubecl::prelude::*;
@@ -119,7 +119,7 @@ fn store_weights(
                         high.insert(k, weights[comptime![CHUNK * chunk + 4 + k]].extract(lane));
                     }
                     shared[column * pitch + 2 * half + comptime![tile.right_at() + lane * pitch + chunk]] =
-                        pack(low, high);
+                        pack(low, high, tile.fragment.operands);
                 }
             }
         }
