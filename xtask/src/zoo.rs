@@ -64,7 +64,8 @@ impl Zoo {
         Ok(python)
     }
 
-    fn python_with(&self, requirements: &str) -> Result<Command> {
+    /// Python with the requirements in this file of `xtask/scripts`.
+    pub(crate) fn python_with(&self, requirements: &str) -> Result<Command> {
         match self.own_python() {
             Some(python) => Ok(shell::command(python)),
             None => Ok(shell::command(venv::python_with(requirements)?)),

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO; or language models, or single operators.
+//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO; or seeded networks, language models or single operators.
 //!
 //! Each engine has a process of its own. They are timed in short rounds, in an order that rotates, so that a machine
 //! whose speed drifts favours none of them.
@@ -55,7 +55,11 @@ pub(crate) struct Options {
     /// then names of operators. A run of all on the CPU writes docs/operator-costs.md.
     #[arg(long, group = "subject")]
     operators: bool,
-    /// The device for language models or operators.
+    /// Time seeded networks of many kinds: on a GPU beside PyTorch's CUDA graphs and torch.compile, and on the CPU beside
+    /// ONNX Runtime. The models are then names of networks.
+    #[arg(long, group = "subject")]
+    networks: bool,
+    /// The device for networks, language models or operators.
     #[arg(long, default_value = "cpu", requires = "subject")]
     device: String,
     /// Print the table, but leave the docs as they are.
@@ -80,6 +84,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     if options.operators {
         return operators(options);
+    }
+    if options.networks {
+        return networks(options);
     }
     let models = if options.models.is_empty() { options.zoo.names()? } else { options.models.clone() };
     options.zoo.get(&models)?;
@@ -115,6 +122,14 @@ fn language_models(options: &Options, llama: &Path) -> Result<()> {
         script.args(["--depth", if is_cpu { "2048" } else { "4096" }]).run()?;
     }
     Ok(())
+}
+
+fn networks(options: &Options) -> Result<()> {
+    let mut script = options.zoo.python_with("requirements-networks.txt")?;
+    script.arg("xtask/scripts/networks.py").args(&options.models);
+    script.arg("--ferrule").arg(options.program().get_program()).arg("--dir").arg(shell::target().join("networks"));
+    let threads = options.threads.iter().max().copied().unwrap_or(1);
+    script.args(["--device", &options.device, "--threads", &threads.to_string()]).run()
 }
 
 fn operators(options: &Options) -> Result<()> {
