@@ -26,6 +26,7 @@
 //! | --- | --- |
 //! | `backend`, `executable`, `weights` | Compile a graph: schedule it, and upload its prepacked weights |
 //! | `plan` | Bind sizes: lay out memory, record the dispatches, and reuse them while a KV cache grows |
+//! | `probes`, `rates` | Ask the device what it does not report: the layout of its tensor cores, and its speeds |
 //! | `lower` | Choose each step's kernel and tile configuration |
 //! | `kernels` | GEMM, GEMV, convolution, flash attention, norms, reductions, sort and indexing |
 //! | `access`, `scalar` | Strided loads and stores, fused prologues and epilogues, and scalar functions |

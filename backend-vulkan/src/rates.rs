@@ -65,7 +65,7 @@ impl Rates {
         let many = if adapter.limits.software { 4 } else { WORKGROUPS };
         let mut launches = Vec::new();
         let mut work = Vec::new();
-        for (iterations, fragment, workgroups) in [(1024, None, 1), (256, None, many), (16, adapter.fragment(), many)] {
+        for (iterations, fragment, workgroups) in [(1024, None, 1), (128, None, many), (8, adapter.fragment(), many)] {
             let kernel = Peak { iterations, zero: 0.0, sink: Memory::writing(&sink, 1), workgroup_threads, fragment };
             work.push((kernel.multiply_adds() * workgroups) as f64);
             launches.push(Launch::new(kernel, workgroups).with_subgroups(fragment.is_some()));

@@ -58,8 +58,9 @@ fn greater(greatest: f32, value: f32) -> f32 {
 
 /// A value that was infinite already is not this kernel's doing.
 #[cube]
+#[allow(clippy::manual_range_contains, reason = "a kernel has no range values")]
 fn report_overflow(report: &Memory, greatest: f32) {
-    if (greatest >= OVERFLOW) && (greatest <= f32::MAX) {
+    if (greatest >= OVERFLOW) && (greatest < f32::INFINITY) {
         report.write::<u32>(0usize, 1u32);
     }
 }

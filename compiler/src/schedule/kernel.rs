@@ -12,7 +12,7 @@ use super::Operand;
 /// | none | none | the whole work | any strides |
 /// | `MatMul` | any strides | epilogue | any strides, but 1 on the last axis |
 /// | `Attention` | any strides, but 1 on the last axis; then any slots, dense; then what its scores read, broadcast | epilogue | as `MatMul` |
-/// | `Conv` | dense channels-last; weights with any strides | epilogue | any strides, but 1 on axis 1 |
+/// | `Conv` | dense channels-last, unless [asked otherwise](super::Schedule::with_strided_images); weights with any strides | epilogue | any strides, but 1 on axis 1 |
 /// | `Pool`, `GroupNorm` | dense channels-last | epilogue | as `Conv` |
 /// | `Softmax`, `Norm`, `QuantizedMatMul` | dense | epilogue | dense |
 /// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |

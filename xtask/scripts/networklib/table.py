@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .engines import Timing
@@ -16,6 +17,10 @@ class Figures:
 
 Row = dict[str, Figures | str]  # for each engine, its figures or why it has none
 TITLES = {"graph": "CUDA graph", "compile": "torch.compile", "webgpu": "WebGPU", "onnxruntime": "ONNX Runtime"}
+SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "Geometric mean": statistics.geometric_mean,
+    "Median": statistics.median,
+}
 
 
 def line(cells: list[str]) -> str:
@@ -53,7 +58,7 @@ def render(rows: dict[str, Row], precision: str, peers: list[str]) -> str:
         times = [milliseconds(figures) for figures in [ours, *theirs]]
         lines.append(line([name, *times, *map(ratio, speeds[-1]), f"{error(ours)} / {error(theirs[-1])}"]))
     columns = [[value for value in column if value] for column in zip(*speeds, strict=True)]
-    for title, summary in [("Geometric mean", statistics.geometric_mean), ("Median", statistics.median)]:
+    for title, summary in SUMMARIES.items():
         cells = [f"**{ratio(summary(column) if column else None)}**" for column in columns]
         lines.append(line([f"**{title}**", *[""] * (1 + len(peers)), *cells, ""]))
     return "\n".join(lines)

@@ -126,6 +126,7 @@ fn gathered(index: usize, mask: usize) -> usize {
 
 /// The sum of the `steps` of the bits that are set in `number`.
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "a kernel unrolls only ranges")]
 pub(super) fn spread(number: usize, #[comptime] steps: [usize; MAX_BITS]) -> usize {
     let mut sum = 0usize;
     #[unroll]

@@ -42,6 +42,7 @@ impl Kernel for LayoutProbe {
 }
 
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "a kernel unrolls only ranges")]
 fn probe(this: &LayoutProbe, #[comptime] fragment: Fragment) {
     let sums_at = comptime![MAX_ELEMENTS / CHUNK];
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![sums_at + MAX_ELEMENTS / 4]);
