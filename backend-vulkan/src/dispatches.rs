@@ -111,6 +111,14 @@ impl Dispatches {
         Some([&arguments.staging, &arguments.buffer.contents])
     }
 
+    /// Records that copy, for launches that run by themselves.
+    pub(crate) fn record_arguments(&self, recorder: &mut Recorder<'_>) {
+        if let Some([from, to]) = self.arguments_to_copy() {
+            recorder.copy((from, 0), (to, 0), from.len());
+            recorder.full_barrier();
+        }
+    }
+
     pub(crate) fn arguments_are_copied(&mut self) {
         if let Some(arguments) = &mut self.arguments {
             arguments.is_stale = false;

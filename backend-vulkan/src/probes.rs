@@ -9,6 +9,7 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use crate::access::{Memory, View};
+use crate::dispatches::Dispatches;
 use crate::driver::{Buffer, Commands, Device, Fence, Fragment, Limits, Location};
 use crate::error::Result;
 use crate::kernels::coopmat::layout::{FragmentLayout, Layouts};
@@ -66,13 +67,14 @@ fn layouts(device: &Arc<Device>, fragment: Fragment, options: &Options) -> Resul
     let view = View { region: buffer.region(), dtype: DType::F32, layout: Layout::dense(&[len]) };
     let launch = Launch::new(LayoutProbe { places: Memory::writing(&view, 1), stride: MAX_ELEMENTS, fragment }, 1);
     let pipelines = Pipelines::new(device.clone()).get(&[&launch], options)?;
+    let dispatches = Dispatches::new(device, &[launch], pipelines.into_iter())?;
     let mut commands = Commands::new(device)?;
     commands.record(|recorder| {
-        recorder.push_arguments(&launch.block());
-        recorder.dispatch(&pipelines[0], 1, 0..1);
+        dispatches.record_arguments(recorder);
+        dispatches.record(recorder, 0..1);
         recorder.host_barrier();
     })?;
-    // SAFETY: the commands name one pipeline and one buffer, which are alive, and the kernel keeps within that.
+    // SAFETY: the dispatches and the buffer are alive, and the kernel keeps within that buffer.
     unsafe { Fence::new(device)?.run([&commands]) }?;
 
     let places: Vec<f32> = bytemuck::pod_collect_to_vec(buffer.bytes());

@@ -13,6 +13,7 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use crate::access::{Memory, View};
+use crate::dispatches::Dispatches;
 use crate::driver::{Buffer, Commands, Device, Fence, Limits, Location, Timestamps};
 use crate::error::Result;
 use crate::kernels::coopmat::peak::Peak;
@@ -71,20 +72,22 @@ impl Rates {
             launches.push(Launch::new(kernel, workgroups).with_subgroups(fragment.is_some()));
         }
         let pipelines = Pipelines::new(device.clone()).get(&launches.iter().collect::<Vec<_>>(), options)?;
+        let dispatches = Dispatches::new(device, &launches, pipelines.into_iter())?;
 
         let count = ROUNDS * launches.len();
         let timestamps = Timestamps::new(device, count + 1)?;
         let mut commands = Commands::new(device)?;
         commands.record(|recorder| {
-            for (number, (launch, pipeline)) in launches.iter().zip(&pipelines).cycle().take(count).enumerate() {
+            dispatches.record_arguments(recorder);
+            for number in 0..count {
+                let launch = number % launches.len();
                 recorder.timestamp(&timestamps, number);
-                recorder.push_arguments(&launch.block());
-                recorder.dispatch(pipeline, launch.workgroups as u32, 0..1);
+                dispatches.record(recorder, launch..launch + 1);
                 recorder.kernel_barrier();
             }
             recorder.timestamp(&timestamps, count);
         })?;
-        // SAFETY: the pipelines, the buffer and the timestamps are alive, and the kernels touch only that buffer.
+        // SAFETY: the dispatches, the buffer and the timestamps are alive, and the kernels touch only that buffer.
         unsafe { Fence::new(device)?.run([&commands]) }?;
 
         let times = timestamps.intervals()?;

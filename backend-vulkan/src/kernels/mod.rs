@@ -34,6 +34,7 @@ pub(crate) mod reduce;
 pub(crate) mod reduction_group;
 pub(crate) mod sort;
 pub(crate) mod split_k;
+pub(crate) mod split_softmax;
 pub(crate) mod suppression;
 pub(crate) mod window;
 pub(crate) mod winograd;

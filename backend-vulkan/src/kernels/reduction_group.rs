@@ -21,6 +21,8 @@ pub(crate) struct ReductionGroup {
     pub(crate) subgroup: Option<usize>,
 }
 
+pub(super) const WHOLE_WORKGROUP: ReductionGroup = ReductionGroup { size: THREADS, interleaved: false, subgroup: None };
+
 impl ReductionGroup {
     /// The group for contiguous rows of `len` items: one of a few sizes, so that few pipelines are needed.
     pub(crate) fn along(rows: usize, len: usize) -> Self {

@@ -4,13 +4,14 @@ use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Scalar};
 
 use super::{Lowering, Norm, common_width};
-use crate::access::{Constant, Divisor, Fusion, View};
+use crate::access::{Constant, Divisor, Fusion, Memory, View};
 use crate::error::Result;
 use crate::kernels::norm::{RowNorm, RowOp, SubgroupNorm};
 use crate::kernels::reduce::{ArgReduce, Reduce, Scan};
 use crate::kernels::reduction_group::ReductionGroup;
+use crate::kernels::split_softmax::{RowSplits, SoftmaxPartials, SplitSoftmax};
 use crate::scalar::Order;
-use crate::shader::Launch;
+use crate::shader::{Launch, THREADS};
 
 /// The most elements that one thread reduces in sequence. It bounds the rounding error, and the time of a workgroup.
 const MAX_PER_THREAD: usize = 1024;
@@ -20,7 +21,7 @@ const MIN_PER_THREAD: usize = 32;
 const MIN_SCANNED_PER_THREAD: usize = 8;
 /// The most vectors of a row that one thread keeps in registers.
 const MAX_VECTORS_PER_THREAD: usize = 8;
-/// The shortest row of a norm that is worth two more dispatches.
+/// The shortest row of a norm or a softmax that is worth more dispatches.
 const MIN_SPREAD_LEN: usize = 1 << 15;
 
 fn identity(op: BinaryOp, dtype: DType) -> Constant {
@@ -191,12 +192,31 @@ impl Lowering<'_> {
     /// Rows that are long and too few to fill the device are each spread over many workgroups.
     pub(crate) fn norm(&mut self, norm: &Norm, output: &Fusion) -> Result<()> {
         let (count, len) = rows_of(&norm.input);
-        if norm.op == RowOp::Softmax || len < MIN_SPREAD_LEN || count >= 8 * self.limits.cores {
+        if len < MIN_SPREAD_LEN || count >= 8 * self.limits.cores {
             self.row_norm(norm, output);
             return Ok(());
         }
         let width = common_width(len, &[&norm.input, output]);
-        self.group_norm(norm, [count, len / width, width], 1, output)
+        match norm.op {
+            RowOp::Softmax => self.split_softmax(&norm.input, width, output),
+            RowOp::LayerNorm | RowOp::RmsNorm => self.group_norm(norm, [count, len / width, width], 1, output),
+        }
+    }
+
+    fn split_softmax(&mut self, input: &Fusion, width: usize, output: &Fusion) -> Result<()> {
+        let (rows, len) = rows_of(input);
+        let wanted_splits = (8 * self.limits.cores).div_ceil(rows);
+        let per_thread = len.div_ceil(wanted_splits * THREADS).min(MAX_PER_THREAD);
+        let split_len = per_thread.next_multiple_of(width) * THREADS;
+        let splits = len.div_ceil(split_len);
+        let partials = self.temporary(DType::F32, &[rows, splits, 2])?;
+        let row_splits = || RowSplits { input: input.build(width), rows, len, splits: Divisor::new(splits), split_len };
+        let first = SoftmaxPartials { rows: row_splits(), partials: Memory::writing(&partials, 1) };
+        self.launches.push(Launch::new(first, rows * splits));
+        let second =
+            SplitSoftmax { rows: row_splits(), partials: Memory::reading(&partials, 1), output: output.build(width) };
+        self.launches.push(Launch::new(second, rows * splits));
+        Ok(())
     }
 
     pub(super) fn row_norm(&mut self, norm: &Norm, output: &Fusion) {

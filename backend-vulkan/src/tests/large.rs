@@ -3,7 +3,7 @@
 use ferrule_runtime::eval;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor, UnaryOp};
 
-use super::{ONE_CORE, VULKAN, check, configured, noise, with_tiles};
+use super::{ONE_CORE, VULKAN, check, configured, graph_of, noise, stats, with_tiles};
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::shader::THREADS;
 
@@ -13,6 +13,25 @@ fn more_workgroups_than_one_axis_holds() {
     let x = Tensor::vector((0..len as u32).collect());
     let doubled = eval(&*VULKAN, [&x], |[x]| x + x).unwrap();
     assert!(doubled.values::<u32>().unwrap().iter().copied().eq((0..len as u32).map(|i| 2 * i)));
+}
+
+#[test]
+fn a_softmax_of_few_long_rows_is_split() {
+    let many_cores = configured(GEMM_TILES, |adapter| adapter.limits.cores = 50);
+    for shape in [[1, 151_936], [3, 40_001]] {
+        // The scale makes the probabilities large enough for the tolerance to test them.
+        check(&many_cores, [noise(&shape)], |[x]| (x * 4.0)?.softmax(-1)? * 1e5);
+        assert_eq!(stats(&many_cores, &graph_of(&[noise(&shape)], |[x]| x.softmax(-1))).dispatches, Some(2));
+    }
+    // The rows are masked in part by either of the usual values, masked wholly, and spoiled by a NaN.
+    let len = 40_000;
+    let value = |i: usize| match (i / len, i % len) {
+        (0, ..39_000) | (2, _) => f64::NEG_INFINITY,
+        (1, 5..) => f32::MIN.into(),
+        (3, 20_000) => f64::NAN,
+        _ => (i % 7) as f64,
+    };
+    check(&many_cores, [Tensor::from_fn(DType::F32, [4, len], value).unwrap()], |[x]| x.softmax(-1)? * 1e3);
 }
 
 #[test]

@@ -140,6 +140,7 @@ fn without_optional_features_floats_run_and_other_types_are_refused() {
         adapter.limits.push_constant_bytes = 4;
     });
     check(&vulkan, [noise(&[5, 8]), noise(&[8, 3])], |[a, b]| a.matmul(b)?.relu()?.softmax(-1));
+    assert!(Rates::of(&vulkan.context.device, &Options::default()).unwrap().cores > 0.0);
     for dtype in [DType::F64, DType::F16, DType::I64, DType::U8] {
         let refused = eval(&vulkan, [&noise(&[4])], |[x]| x.cast(dtype)).unwrap_err();
         assert!(refused.is_unsupported(), "{refused}");
