@@ -42,7 +42,7 @@ pub(crate) fn open_each(names: &str, threads: Option<NonZeroUsize>) -> Result<Ve
 }
 
 /// Like [`split`], with one device in each MPI rank. Further names are its fallbacks. The ranks on a machine
-/// share its cores.
+/// share its cores, and with `auto` or `vulkan` they take its GPUs in turn.
 #[cfg(feature = "mpi")]
 pub fn split_across(
     mpi: &crate::parallel::collective::Mpi,
@@ -52,5 +52,36 @@ pub fn split_across(
 ) -> Result<Parallel> {
     #[cfg(feature = "cpu")]
     let threads = threads.or(NonZeroUsize::new(crate::cpu::Cpu::threads_among(mpi.local_size())));
-    Parallel::across(mpi.clone(), crate::backends(names, threads)?, strategy)
+    let mut names: Vec<String> = names.split(',').map(|name| name.trim().into()).collect();
+    if names[0] == "auto" || names[0] == "vulkan" {
+        let devices: Vec<_> = crate::devices().into_iter().flatten().map(|(device, _)| device).collect();
+        if let Some(gpu) = gpu_in_turn(&devices, mpi.local_rank()) {
+            names[0] = gpu.id.clone();
+        }
+    }
+    Parallel::across(mpi.clone(), crate::backends(&names.join(","), threads)?, strategy)
+}
+
+/// The GPU of a machine's rank number `local_rank`, if there are several to choose from. Only discrete ones are counted.
+#[cfg(any(feature = "mpi", test))]
+fn gpu_in_turn(devices: &[crate::runtime::DeviceInfo], local_rank: usize) -> Option<&crate::runtime::DeviceInfo> {
+    let gpus: Vec<_> = devices.iter().filter(|device| device.kind == crate::runtime::DeviceKind::DiscreteGpu).collect();
+    if gpus.len() > 1 { Some(gpus[local_rank % gpus.len()]) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gpu_in_turn;
+    use crate::runtime::DeviceInfo;
+    use crate::runtime::DeviceKind::{Cpu, DiscreteGpu, IntegratedGpu, SoftwareGpu};
+
+    #[test]
+    fn the_ranks_of_a_machine_take_its_discrete_gpus_in_turn() {
+        let kinds = [Cpu, IntegratedGpu, DiscreteGpu, SoftwareGpu, DiscreteGpu];
+        let devices: Vec<_> =
+            kinds.into_iter().enumerate().map(|(i, kind)| DeviceInfo::new(i.to_string(), "a device", kind)).collect();
+        let chosen = [0, 1, 2].map(|rank| &*gpu_in_turn(&devices, rank).unwrap().id);
+        assert_eq!(chosen, ["2", "4", "2"]);
+        assert!(gpu_in_turn(&devices[..4], 1).is_none());
+    }
 }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{DType, Graph, Node, Op};
-use ferrule_runtime::{Backend, DeviceInfo, Executable, Memory, Options, Result};
+use ferrule_runtime::graph::{Graph, Node};
+use ferrule_runtime::{Backend, DeviceInfo, Error, Executable, Memory, Options, Result};
 use parking_lot::Mutex;
 
 use crate::cost::{self, Cluster};
@@ -14,7 +14,8 @@ use crate::manual_pipeline;
 use crate::mesh::{Mesh, Strategy};
 use crate::process_group::ProcessGroup;
 use crate::sharding_plan::{Warning, WarningKind};
-use crate::stages::{Capacity, balanced_stages};
+use crate::shares::Capacity;
+use crate::stages::balanced_stages;
 
 /// A backend that splits each graph over several devices. Clones share the devices.
 ///
@@ -26,6 +27,8 @@ pub struct Parallel {
     /// `None` for [`Strategy::Auto`].
     pub(crate) mesh: Option<Mesh>,
     pub(crate) micro_batches: Option<NonZeroUsize>,
+    /// The relative speed of each rank, if the user gave it.
+    speeds: Option<Arc<[f64]>>,
     /// Whether the user chose the stages, in which case each node has its stage in its name.
     pub(crate) has_manual_stages: bool,
     /// The warnings that have been logged.
@@ -54,6 +57,7 @@ impl Parallel {
             group: Arc::new(group),
             mesh,
             micro_batches: None,
+            speeds: None,
             has_manual_stages: false,
             warned: Arc::default(),
             measured: Arc::default(),
@@ -63,6 +67,18 @@ impl Parallel {
     /// Sets the number of micro-batches of each replica, which is otherwise chosen from the model and the batch.
     pub fn with_micro_batches(self, count: NonZeroUsize) -> Self {
         Self { micro_batches: Some(count), ..self }
+    }
+
+    /// Divides the work in proportion to these speeds, one for each rank. Otherwise devices that differ are timed first,
+    /// so their shares, and with them the last bits of the results, may change from one process to the next.
+    pub fn with_speeds(self, speeds: &[f64]) -> Result<Self> {
+        let ranks = self.group.size();
+        if speeds.len() != ranks || !speeds.iter().all(|speed| (1e-12..1e18).contains(speed)) {
+            return Err(Error::Input(format!(
+                "a split over {ranks} devices needs as many positive speeds, not {speeds:?}"
+            )));
+        }
+        Ok(Self { speeds: Some(speeds.into()), ..self })
     }
 
     /// The speeds of the devices and of the link between them. The first call measures them, for a few seconds.
@@ -76,16 +92,16 @@ impl Parallel {
         Ok(cluster)
     }
 
-    /// The speed and memory of each stage. Devices are timed for this only if they differ.
+    /// The speed and memory of each rank. Devices are timed for this only if they differ.
     pub(crate) fn capacities(&self, mesh: Mesh) -> Result<Vec<Capacity>> {
         let devices = &self.group.devices;
         let are_alike = devices.iter().all(|device| device.name == devices[0].name);
-        let needs_speeds = mesh.pipeline > 1 && !are_alike && !self.has_manual_stages;
-        let measured = if needs_speeds { Some(self.measure()?) } else { None };
-        Ok(Capacity::of_stages(mesh, |rank| Capacity {
-            speed: measured.as_ref().map_or(1.0, |cluster| cluster.devices[rank].gflops),
-            bytes: devices[rank].memory_bytes,
-        }))
+        let speeds = match &self.speeds {
+            Some(speeds) => speeds.to_vec(),
+            None if are_alike || mesh == Mesh::SINGLE || self.has_manual_stages => vec![1.0; devices.len()],
+            None => self.measure()?.devices.iter().map(|device| device.gflops).collect(),
+        };
+        Ok(devices.iter().zip(speeds).map(|(device, speed)| Capacity { speed, bytes: device.memory_bytes }).collect())
     }
 
     /// The stage of each node.
@@ -117,11 +133,9 @@ impl Backend for Parallel {
         self.group.local_ranks[0].device().memory()
     }
 
-    /// Each device has its own fallbacks, so nearly every node is supported. Half-precision matmuls and convolutions
-    /// are not: the compiler then widens them, so that their partial sums are not rounded before the all-reduce.
-    fn supports(&self, node: Node<'_>) -> bool {
-        let has_partial_sums = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. });
-        !has_partial_sums || !node.dtypes().any(DType::is_half)
+    /// Each device has its own fallbacks.
+    fn supports(&self, _: Node<'_>) -> bool {
+        true
     }
 
     fn copies_weights(&self) -> bool {

@@ -116,13 +116,15 @@ impl ShardedGraph {
     fn compile(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
         let group = &backend.group;
         let capacities = backend.capacities(mesh)?;
-        let (plan, stages) = ShardingPlan::new(graph, mesh, |graph| backend.assign_stages(graph, &capacities));
+        let speeds: Vec<u64> = capacities.iter().map(|rank| rank.speed.to_bits()).collect();
+        let (plan, stages) =
+            ShardingPlan::new(graph, mesh, capacities, |graph, stages| backend.assign_stages(graph, stages));
         let content = if group.is_multi_process() { content_hash(graph)? } else { 0 };
-        let fingerprint = stable_hash((mesh, backend.micro_batches, content));
+        let fingerprint = stable_hash((mesh, backend.micro_batches, speeds, content));
         let compile_rank = |local: usize, world: &dyn Collectives| {
             let program = match mesh.coordinates(world.rank()) {
-                Some(at) => RankProgram::new(&stages[at.stage], mesh.tensor, at.shard)?,
-                None => RankProgram::new(&Graph::default(), 1, 0)?,
+                Some(at) => RankProgram::new(&stages[at.stage], &plan.tensor_shares(at), at.shard)?,
+                None => RankProgram::idle(),
             };
             program.compile(|subgraph| ShardSession::new(subgraph, &group.local_ranks[local].backends, options))
         };

@@ -29,6 +29,7 @@
 //! | `backend`, `executable` | Implement the runtime's traits |
 //! | `mesh` | Arranges the ranks along the data, pipeline and tensor axes |
 //! | `sharding_plan` | Divides the graph into stages, and a batch into micro-batches |
+//! | `shares` | Divides work among devices that differ |
 //! | `stages`, `manual_pipeline` | Assign nodes to stages, by cost or as the user says |
 //! | `shard` | Rewrites a graph so that it computes one rank's shard |
 //! | `rank_program`, `cut` | Cut that graph into subgraphs, with collectives between them |
@@ -48,6 +49,7 @@ mod rank_program;
 mod shard;
 mod shard_session;
 mod sharding_plan;
+mod shares;
 mod stages;
 
 pub use backend::Parallel;

@@ -8,6 +8,7 @@ use ferrule_runtime::{Data, Result};
 use crate::collective::Collectives;
 use crate::cut::{assign_nodes, cut};
 use crate::shard::{CollectiveOp, shard_tensors};
+use crate::shares::Shares;
 
 /// `G` is a subgraph, before or after it is compiled.
 pub(crate) struct RankProgram<G> {
@@ -37,10 +38,15 @@ pub(crate) enum RankOp<G> {
 }
 
 impl RankProgram<Graph> {
-    /// The program of `rank`, one of the `ranks` that run `stage` with tensor parallelism.
-    pub(crate) fn new(stage: &Graph, ranks: usize, rank: usize) -> Result<Self> {
+    /// The program of a rank that the mesh leaves out.
+    pub(crate) fn idle() -> Self {
+        Self { inputs: Vec::new(), steps: Vec::new(), outputs: Vec::new() }
+    }
+
+    /// The program of `rank`, which has one of the `shares` of those that run `stage` with tensor parallelism.
+    pub(crate) fn new(stage: &Graph, shares: &Shares, rank: usize) -> Result<Self> {
         let (graph, collectives) =
-            if ranks == 1 { (stage.clone(), Vec::new()) } else { shard_tensors(stage, ranks, rank)? };
+            if shares.workers() == 1 { (stage.clone(), Vec::new()) } else { shard_tensors(stage, shares, rank)? };
         // The collectives' results follow the stage's inputs, and their operands precede its outputs.
         let mut inputs: Vec<_> = graph.inputs().map(|(_, node)| node.value()).collect();
         let results = inputs.split_off(stage.inputs().len());

@@ -1,4 +1,4 @@
-//! How a graph and a batch are divided over a mesh. This depends on no device, so every rank derives the same plan.
+//! How a graph and a batch are divided over a mesh. Every rank knows the capacities of all, and derives the same plan.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -10,8 +10,9 @@ use ferrule_runtime::tensor_core::split_range;
 use ferrule_runtime::{Error, Result};
 
 use crate::cut::{Subgraph, cut};
-use crate::mesh::Mesh;
+use crate::mesh::{Coordinates, Mesh};
 use crate::shard::{Batch, BatchSharding, shard_batch};
+use crate::shares::{Capacity, Shares};
 use crate::stages::weight_bytes;
 
 /// More would hardly shrink the pipeline bubble, the time in which stages idle at the start and the end of a call.
@@ -19,6 +20,7 @@ const MAX_MICRO_BATCHES_PER_STAGE: usize = 4;
 
 pub(crate) struct ShardingPlan {
     pub(crate) mesh: Mesh,
+    ranks: Vec<Capacity>,
     /// `None` for a mesh with only tensor parallelism, which never divides the batch.
     batch: Option<Batch>,
     pub(crate) stages: Vec<Stage>,
@@ -33,6 +35,7 @@ pub(crate) struct Stage {
     pub(crate) inputs: Vec<StageInput>,
     /// For each output, the later stages that read it.
     pub(crate) consumers: Vec<Vec<usize>>,
+    weight_bytes: f64,
 }
 
 pub(crate) enum StageInput {
@@ -71,8 +74,13 @@ pub(crate) enum WarningKind {
 }
 
 impl ShardingPlan {
-    /// The plan, and the graph of each stage. `assign_stages` gives the stage of each node of a graph.
-    pub(crate) fn new(graph: &Graph, mesh: Mesh, assign_stages: impl Fn(&Graph) -> Vec<usize>) -> (Self, Vec<Graph>) {
+    /// The plan, and the graph of each stage. `assign_stages` gives the stage of each node, given the stages' capacities.
+    pub(crate) fn new(
+        graph: &Graph,
+        mesh: Mesh,
+        ranks: Vec<Capacity>,
+        assign_stages: impl Fn(&Graph, &[Capacity]) -> Vec<usize>,
+    ) -> (Self, Vec<Graph>) {
         let flops = graph.nodes().map(flops).fold(Size::ZERO, |total, count| total + count);
         let weight_bytes = graph.nodes().map(weight_bytes).sum();
         let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 {
@@ -83,7 +91,7 @@ impl ShardingPlan {
         };
         let graph = micro_batch_graph.as_ref().unwrap_or(graph);
 
-        let stage_of = assign_stages(graph);
+        let stage_of = assign_stages(graph, &Capacity::of_stages(mesh, &ranks));
         let subgraphs = cut(graph, &stage_of, mesh.pipeline);
         let stages = connect_stages(graph, &subgraphs, &stage_of);
         let mut outputs = Vec::new();
@@ -93,7 +101,12 @@ impl ShardingPlan {
             outputs.push(StageOutput { stage, position });
         }
         let graphs = subgraphs.into_iter().map(|subgraph| subgraph.graph).collect();
-        (Self { mesh, batch, stages, outputs, flops, weight_bytes }, graphs)
+        (Self { mesh, ranks, batch, stages, outputs, flops, weight_bytes }, graphs)
+    }
+
+    /// How the rank `at` and the others of its stage divide their matmuls.
+    pub(crate) fn tensor_shares(&self, at: Coordinates) -> Shares {
+        Shares::of_weights(Capacity::of_tensor_group(self.mesh, &self.ranks, at), self.stages[at.stage].weight_bytes)
     }
 
     /// How the stages' graphs take a micro-batch, or `None` if they take only the whole batch.
@@ -136,8 +149,8 @@ impl ShardingPlan {
                 worthwhile.min(MAX_MICRO_BATCHES_PER_STAGE * pipeline)
             }
         };
-        let by_replica =
-            (0..replicas).map(|replica| split_rows(split_range(batch_size, replicas, replica), count)).collect();
+        let rows = Shares::of_replicas(self.mesh, &self.ranks, replicas).ranges(batch_size, 1);
+        let by_replica = rows.into_iter().map(|rows| split_rows(rows, count)).collect();
         let mut warning = None;
         if replicas < data {
             let used_devices = replicas * pipeline * tensor;
@@ -185,6 +198,7 @@ fn connect_stages(graph: &Graph, subgraphs: &[Subgraph], stage_of: &[usize]) -> 
         .map(|subgraph| Stage {
             inputs: subgraph.inputs.iter().map(source).collect(),
             consumers: subgraph.outputs.iter().map(consumers).collect(),
+            weight_bytes: subgraph.graph.nodes().map(weight_bytes).sum(),
         })
         .collect()
 }

@@ -9,7 +9,7 @@ use ferrule_runtime::compiler::cost::flops;
 use ferrule_runtime::graph::{Graph, Node, Op};
 
 use crate::cut::{assign_computed_nodes, rematerialized};
-use crate::mesh::Mesh;
+use crate::shares::{Capacity, MAX_MEMORY_USE};
 
 /// The FLOPs that a device does in the time that it takes to read a byte.
 const FLOPS_PER_BYTE_READ: f64 = 8.0;
@@ -17,30 +17,6 @@ const FLOPS_PER_BYTE_READ: f64 = 8.0;
 const FLOPS_PER_BYTE_SENT: f64 = 100.0;
 /// The part of a node's load that comes from its weights. The rest comes from its time.
 const MEMORY_FACTOR: f64 = 0.1;
-/// The part of a device's memory that weights may fill.
-const MAX_MEMORY_USE: f64 = 0.8;
-
-/// The speed and memory of a rank or a stage.
-#[derive(Clone, Copy)]
-pub(crate) struct Capacity {
-    /// In any unit, since only ratios matter.
-    pub(crate) speed: f64,
-    pub(crate) bytes: f64,
-}
-
-impl Capacity {
-    /// The capacity of each stage, which its weakest rank limits. Its tensor-parallel ranks hold one shard each.
-    pub(crate) fn of_stages(mesh: Mesh, of_rank: impl Fn(usize) -> Self) -> Vec<Self> {
-        let mut stages = vec![Self { speed: f64::MAX, bytes: f64::MAX }; mesh.pipeline];
-        for (rank, at) in mesh.all_coordinates().enumerate() {
-            let device = of_rank(rank);
-            let stage = &mut stages[at.stage];
-            stage.speed = stage.speed.min(device.speed);
-            stage.bytes = stage.bytes.min(device.bytes * mesh.tensor as f64);
-        }
-        stages
-    }
-}
 
 pub(crate) fn weight_bytes(node: Node<'_>) -> f64 {
     if let Op::Constant(tensor) = node.op() { tensor.bytes().len() as f64 } else { 0.0 }

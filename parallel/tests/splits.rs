@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrule_parallel::{Cluster, Mesh, Parallel, pipeline, plan};
+use ferrule_runtime::graph::QuantizedWeights;
 use ferrule_runtime::graph::{self, Bindings, Builder, DType, Example, Graph, Node, Op, Tensor, Var, Window, shape};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Reference};
@@ -159,6 +160,101 @@ fn stages_are_even_hold_their_own_weights_and_send_once() {
     for device in devices {
         assert!(device.weights.load(Ordering::Relaxed).abs_diff(two_layers) < 100);
     }
+}
+
+/// The bytes of weights that each device is given.
+fn held_weights(graph: &Graph, strategy: &str, speeds: &[f64], x: Tensor) -> Vec<usize> {
+    let devices: Vec<_> = speeds.iter().map(|_| SpyBackend::default()).collect();
+    let backend = split_over(&devices, strategy).with_speeds(speeds).unwrap();
+    session(graph, backend).run([("x", &x)]).unwrap();
+    let backend = split(strategy, speeds.len()).with_speeds(speeds).unwrap();
+    Suite::new(Arc::new(backend)).requiring(|_| true).check(graph, &[vec![x]]).unwrap();
+    devices.iter().map(|device| device.weights.load(Ordering::Relaxed)).collect()
+}
+
+/// Four experts of two layers, of which each row of the input takes two.
+fn experts() -> Graph {
+    model(&[2, 32], |x| {
+        let g = x.builder();
+        let choices = (x.slice(-1, 0, 1, 1)?.squeeze(&[-1])?.abs()? * 3.9)?.cast(DType::I32)?;
+        let up = QuantizedWeights::floats(g.constant(noise(&[4 * 64, 32])))?;
+        let down = QuantizedWeights::floats(g.constant(noise(&[4 * 32, 64])))?;
+        x.matmul_experts(&up, 4, choices)?.relu()?.matmul_experts(&down, 4, choices)
+    })
+}
+
+#[test]
+fn experts_are_sharded_by_speed_and_take_one_all_reduce() {
+    let x = noise(&[3, 2, 32]);
+    let all = 2 * 4 * 64 * 32 * 4;
+    for (speeds, quarters) in [([1.0, 1.0], [2, 2]), ([1.0, 3.0], [1, 3])] {
+        for (held, quarters) in held_weights(&experts(), "tensor", &speeds, x.clone()).into_iter().zip(quarters) {
+            assert!(held.abs_diff(all * quarters / 4) < 100, "{held} of {all}");
+        }
+    }
+    assert_eq!(traffic(&session(&experts(), split("tensor", 2)), &[("x", x.clone())]).0, 2);
+    assert!(held_weights(&experts(), "data", &[1.0, 1.0], x).iter().all(|&held| held >= all));
+}
+
+#[test]
+fn a_large_embedding_table_is_sharded() {
+    let graph = model(&[5], |x| {
+        let tokens = (x.abs()? * 400.0)?.cast(DType::I64)?;
+        x.builder().constant(noise(&[1000, 48])).gather(0, tokens)
+    });
+    for held in held_weights(&graph, "tensor", &[1.0; 3], noise(&[2, 5])) {
+        assert!(held.abs_diff(1000 * 16 * 4) < 100, "{held}");
+    }
+}
+
+#[test]
+fn uneven_shares_give_the_interpreters_results() {
+    for strategy in ["tensor", "data", "pipeline", "data=2,tensor=2", "pipeline=2,tensor=2"] {
+        for speeds in [[1.0, 5.0, 2.0, 0.7], [0.001, 1.0, 300.0, 1.0]] {
+            for (graph, sizes) in [(transformer(2), &[5, 36][..]), (convolutions(), &[3, 6, 6])] {
+                let backend = split(strategy, 4).with_speeds(&speeds).unwrap();
+                let calls = [9, 2].map(|batch| vec![noise(&[&[batch], sizes].concat())]);
+                let outcome = Suite::new(Arc::new(backend)).requiring(|_| true).check(&graph, &calls);
+                outcome.unwrap_or_else(|failure| panic!("{strategy} at {speeds:?}: {failure}"));
+            }
+        }
+    }
+    for bad in [&[1.0][..], &[1.0, 0.0], &[1.0, f64::NAN]] {
+        assert!(split("data", 2).with_speeds(bad).err().unwrap().to_string().contains("positive speeds"));
+    }
+}
+
+#[test]
+fn half_precision_crosses_in_its_type_and_partial_sums_do_not() {
+    let g = Builder::new();
+    let weights = |shape: &[usize]| g.constant(noise(shape).cast(DType::F16).unwrap());
+    let x = g.input("x", DType::F16, [1, 64]).unwrap();
+    let hidden = x.matmul(weights(&[64, 128])).unwrap();
+    g.output("y", hidden.matmul(weights(&[128, 64])).unwrap()).unwrap();
+    let graph = g.finish();
+    let x = noise(&[1, 64]).cast(DType::F16).unwrap();
+    assert_eq!(held_weights(&graph, "pipeline", &[1.0, 1.0], x.clone()), [64 * 128 * 2; 2]);
+    assert_eq!(traffic(&session(&graph, split("pipeline", 2)), &[("x", x.clone())]), (1, 128 * 2));
+    held_weights(&graph, "tensor", &[1.0, 1.0], x.clone());
+    assert_eq!(traffic(&session(&graph, split("tensor", 2)), &[("x", x)]), (2, 2 * 64 * 4));
+}
+
+#[test]
+fn a_plan_gives_a_faster_device_more() {
+    let text = "devices_per_node = 2\ninside = { gbps = 10, latency_us = 1 }\n\
+                device = { gflops = 0.01, gbps = 10, memory_gib = 1 }";
+    let mut cluster: Cluster = text.parse().unwrap();
+    cluster.devices[1].name = "faster".into();
+    cluster.devices[1].gflops *= 3.0;
+    let inputs = Example::from([("x".into(), noise(&[16, 5, 36]))]);
+    let estimates = plan(&transformer(2), &inputs, &cluster, None).unwrap().estimates;
+    let speedup = |mesh: Mesh| {
+        let split = estimates.iter().find(|estimate| estimate.mesh == mesh).unwrap();
+        estimates[0].latency.div_duration_f64(split.latency)
+    };
+    // Equal shares would give 2 at most.
+    assert!((3.5..4.1).contains(&speedup(Mesh::new(2, 1, 1))));
+    assert!((2.3..4.1).contains(&speedup(Mesh::new(1, 1, 2))));
 }
 
 #[test]

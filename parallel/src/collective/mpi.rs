@@ -24,6 +24,7 @@ use super::progress::{Command, ProgressThread};
 #[derive(Clone)]
 pub struct Mpi {
     connection: Arc<Connection>,
+    local_rank: usize,
     local_size: usize,
 }
 
@@ -40,6 +41,7 @@ struct Connection {
 struct Startup {
     rank: usize,
     size: usize,
+    local_rank: usize,
     local_size: usize,
     mailbox: Arc<Mailbox>,
 }
@@ -54,8 +56,12 @@ fn run_progress_thread(report: &Sender<Result<Startup>>, commands: &Receiver<Com
     let world = universe.world();
     let size = world.size() as usize;
     let mailbox = Arc::new(Mailbox::new(size));
-    let local_size = world.split_shared(0).size() as usize;
-    let _ = report.send(Ok(Startup { rank: world.rank() as usize, size, local_size, mailbox: mailbox.clone() }));
+    let machine = world.split_shared(0);
+    let rank = world.rank() as usize;
+    let local_rank = machine.rank() as usize;
+    let local_size = machine.size() as usize;
+    drop(machine);
+    let _ = report.send(Ok(Startup { rank, size, local_rank, local_size, mailbox: mailbox.clone() }));
     ProgressThread::new(world, mailbox).serve(commands);
 }
 
@@ -70,7 +76,7 @@ impl Mpi {
             .map_err(|error| Error::device("MPI", error))?;
         let startup =
             startup.recv().unwrap_or_else(|_| Err(Error::device("MPI", "this process has already started it")));
-        let Startup { rank, size, local_size, mailbox } = match startup {
+        let Startup { rank, size, local_rank, local_size, mailbox } = match startup {
             Ok(startup) => startup,
             Err(error) => {
                 let _ = thread.join();
@@ -80,7 +86,7 @@ impl Mpi {
         let names = (0..size).map(|rank| format!("rank {rank}")).collect();
         let connection =
             Connection { rank, names, rounds: AtomicU64::new(0), mailbox, commands, progress_thread: Some(thread) };
-        Ok(Self { connection: Arc::new(connection), local_size })
+        Ok(Self { connection: Arc::new(connection), local_rank, local_size })
     }
 
     /// This process's rank.
@@ -91,6 +97,11 @@ impl Mpi {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.connection.names.len()
+    }
+
+    /// This process's number among the ranks on its machine.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
     /// The number of ranks on this machine.

@@ -15,16 +15,37 @@ use crate::mesh::{Coordinates, Mesh};
 use crate::rank_program::{RankOp, RankProgram};
 use crate::shard::CollectiveOp;
 use crate::sharding_plan::ShardingPlan;
-use crate::stages::{Capacity, balanced_stages};
+use crate::shares::{Capacity, Shares};
+use crate::stages::balanced_stages;
 
-/// The cost of one micro-batch for the first rank of a stage, which has the largest shards.
-#[derive(Default)]
-struct StageCost {
+/// The cost of one micro-batch for one rank.
+#[derive(Clone, Default)]
+struct RankCost {
     seconds: f64,
-    /// What all ranks of the stage send together.
+    /// What all ranks of its stage send together.
     sent_bytes: f64,
     weight_bytes: f64,
     scratch_bytes: f64,
+}
+
+/// The cost of a call for one replica of the model.
+#[derive(Clone)]
+struct ReplicaCost {
+    seconds: f64,
+    sent_bytes_per_row: f64,
+    /// For each of its ranks.
+    memory_bytes: Vec<u64>,
+}
+
+struct Estimator<'a> {
+    plan: &'a ShardingPlan,
+    stages: &'a [Graph],
+    cluster: &'a Cluster,
+    call: &'a Bindings,
+    /// If so, the first replica and the first rank of each stage have the most work, and stand for the others.
+    are_alike: bool,
+    /// Whether several ranks work at the same time.
+    is_concurrent: bool,
 }
 
 pub(super) fn estimate(
@@ -35,87 +56,131 @@ pub(super) fn estimate(
     requested_micro_batches: Option<NonZeroUsize>,
 ) -> Result<CostEstimate> {
     let are_alike = cluster.devices.iter().all(|device| device.name == cluster.alone.name);
-    let capacities = Capacity::of_stages(mesh, |rank| Capacity {
-        speed: if are_alike { 1.0 } else { cluster.devices[rank].gflops },
-        bytes: cluster.devices[rank].memory_bytes(),
-    });
-    let (plan, stage_graphs) = ShardingPlan::new(graph, mesh, |graph| balanced_stages(graph, &capacities));
+    let capacity = |device: &DeviceSpeed| Capacity {
+        speed: if are_alike { 1.0 } else { device.gflops },
+        bytes: device.memory_bytes(),
+    };
+    let (plan, stages) =
+        ShardingPlan::new(graph, mesh, cluster.devices.iter().map(capacity).collect(), balanced_stages);
     let is_cpu = cluster.devices.iter().all(|device| device.host_gbps.is_none());
     let batches = plan.micro_batches(call, requested_micro_batches, min_arithmetic_intensity(is_cpu))?;
-    let replicas = batches.by_replica.len();
-    let micro_batches = &batches.by_replica[0];
-    let sizes = plan.micro_batch_sizes(call, &micro_batches[0])?;
-    let is_concurrent = replicas * micro_batches.len() * mesh.tensor > 1;
+    let pieces: usize = batches.by_replica.iter().map(Vec::len).sum();
+    let is_concurrent = pieces * mesh.tensor > 1;
+    let estimator = Estimator { plan: &plan, stages: &stages, cluster, call, are_alike, is_concurrent };
 
-    let mut costs = Vec::new();
-    for (stage, stage_graph) in stage_graphs.iter().enumerate() {
-        let first_rank = mesh.rank(Coordinates { replica: 0, stage, shard: 0 });
-        let device = match slowest_device(cluster, mesh, stage, replicas) {
-            Some(device) if is_concurrent || device.name != cluster.alone.name => device,
-            // Devices that share a processor slow each other down only while they work at the same time.
-            _ => &cluster.alone,
+    let mut replicas: Vec<ReplicaCost> = Vec::new();
+    let mut traffic_bytes = 0.0;
+    for (replica, micro_batches) in batches.by_replica.iter().enumerate() {
+        let cost = match replicas.first() {
+            Some(first) if are_alike => first.clone(),
+            _ => estimator.replica(replica, micro_batches)?,
         };
-        let link = cluster.link(first_rank, first_rank + mesh.tensor - 1);
-        let mut cost = StageCost::of(stage_graph, mesh.tensor, &sizes, device, link)?;
-        for ((_, output), consumers) in stage_graph.outputs().zip(&plan.stages[stage].consumers) {
-            for &consumer in consumers {
-                let link = cluster.link(first_rank, mesh.rank(Coordinates { replica: 0, stage: consumer, shard: 0 }));
-                let output_bytes = bytes(output, &sizes)?;
-                cost.seconds += link.seconds(output_bytes);
-                cost.sent_bytes += mesh.tensor as f64 * output_bytes;
-            }
-        }
-        costs.push(cost);
+        traffic_bytes += rows(micro_batches) * cost.sent_bytes_per_row;
+        replicas.push(cost);
     }
-
-    // The costs are those of the first micro-batch, and later ones may be a row shorter. So count in units of the
-    // first.
-    let in_micro_batches = |rows: usize| (rows as f64 / micro_batches[0].len().max(1) as f64).max(1.0);
-    let passes = in_micro_batches(micro_batches.iter().map(Range::len).sum());
-    // The first micro-batch passes through all stages. After it, the slowest stage sets the pace.
-    let all_stages: f64 = costs.iter().map(|cost| cost.seconds).sum();
-    let slowest_stage = costs.iter().map(|cost| cost.seconds).fold(0.0, f64::max);
-    let mut seconds = all_stages + (passes - 1.0) * slowest_stage;
-    if replicas * micro_batches.len() > 1 {
+    let mut seconds = replicas.iter().map(|cost| cost.seconds).fold(0.0, f64::max);
+    if pieces > 1 {
         let output_bytes = graph.outputs().map(|(_, output)| bytes(output, call)).sum::<Result<f64>>()?;
         seconds += cluster.link(0, mesh.devices() - 1).seconds(output_bytes);
     }
-    let sent_bytes: f64 = costs.iter().map(|cost| cost.sent_bytes).sum();
-    let memory_bytes: Vec<_> = mesh
-        .all_coordinates()
-        .map(|at| (costs[at.stage].weight_bytes + costs[at.stage].scratch_bytes) as u64)
-        .collect();
+    // An idle replica holds its weights too.
+    replicas.resize(mesh.data, replicas[0].clone());
+    let memory_bytes: Vec<u64> = replicas.into_iter().flat_map(|cost| cost.memory_bytes).collect();
     Ok(CostEstimate {
         mesh,
-        micro_batches: micro_batches.len(),
+        micro_batches: batches.by_replica[0].len(),
         latency: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
-        traffic_bytes: (in_micro_batches(batches.batch_size) * sent_bytes) as u64,
+        traffic_bytes: traffic_bytes.round() as u64,
         fits: memory_bytes.iter().zip(&cluster.devices).all(|(&needed, device)| needed as f64 <= device.memory_bytes()),
         memory_bytes,
     })
 }
 
-/// The slowest of the devices that run `stage` in the first `replicas` replicas.
-fn slowest_device(cluster: &Cluster, mesh: Mesh, stage: usize, replicas: usize) -> Option<&DeviceSpeed> {
-    (0..replicas)
-        .flat_map(|replica| (0..mesh.tensor).map(move |shard| Coordinates { replica, stage, shard }))
-        .map(|at| &cluster.devices[mesh.rank(at)])
-        .min_by(|a, b| a.gflops.total_cmp(&b.gflops))
+/// An empty batch counts as one row, since it takes a pass too.
+fn rows(micro_batches: &[Range<usize>]) -> f64 {
+    micro_batches.iter().map(Range::len).sum::<usize>().max(1) as f64
+}
+
+impl Estimator<'_> {
+    fn replica(&self, replica: usize, micro_batches: &[Range<usize>]) -> Result<ReplicaCost> {
+        let sizes = self.plan.micro_batch_sizes(self.call, &micro_batches[0])?;
+        let mut stage_seconds = Vec::new();
+        let mut sent_bytes = 0.0;
+        let mut memory_bytes = Vec::new();
+        for stage in 0..self.stages.len() {
+            let mut ranks: Vec<RankCost> = Vec::new();
+            for shard in 0..self.plan.mesh.tensor {
+                ranks.push(match ranks.first() {
+                    Some(first) if self.are_alike => first.clone(),
+                    _ => self.rank(Coordinates { replica, stage, shard }, &sizes)?,
+                });
+            }
+            stage_seconds.push(ranks.iter().map(|cost| cost.seconds).fold(0.0, f64::max));
+            sent_bytes += ranks[0].sent_bytes;
+            memory_bytes.extend(ranks.iter().map(|cost| (cost.weight_bytes + cost.scratch_bytes) as u64));
+        }
+        // The costs are those of the first micro-batch, and later ones may be a row shorter. So count in units of the first.
+        let first_rows = rows(&micro_batches[..1]);
+        let passes = rows(micro_batches) / first_rows;
+        // The first micro-batch passes through all stages. After it, the slowest stage sets the pace.
+        let all_stages: f64 = stage_seconds.iter().sum();
+        let slowest_stage = stage_seconds.into_iter().fold(0.0, f64::max);
+        let seconds = all_stages + (passes - 1.0) * slowest_stage;
+        Ok(ReplicaCost { seconds, sent_bytes_per_row: sent_bytes / first_rows, memory_bytes })
+    }
+
+    fn rank(&self, at: Coordinates, sizes: &Bindings) -> Result<RankCost> {
+        let Self { plan, cluster, .. } = self;
+        let mesh = plan.mesh;
+        let graph = &self.stages[at.stage];
+        let first_rank = mesh.rank(Coordinates { shard: 0, ..at });
+        let link = cluster.link(first_rank, first_rank + mesh.tensor - 1);
+        let mut cost = RankCost::of(graph, &plan.tensor_shares(at), at.shard, sizes, self.device(at), link)?;
+        for ((_, output), consumers) in graph.outputs().zip(&plan.stages[at.stage].consumers) {
+            for &stage in consumers {
+                let link = cluster.link(mesh.rank(at), mesh.rank(Coordinates { stage, ..at }));
+                let output_bytes = bytes(output, sizes)?;
+                cost.seconds += link.seconds(output_bytes);
+                cost.sent_bytes += mesh.tensor as f64 * output_bytes;
+            }
+        }
+        Ok(cost)
+    }
+
+    /// The speed of the rank `at`, or of the slowest that it stands for.
+    fn device(&self, at: Coordinates) -> &DeviceSpeed {
+        let mesh = self.plan.mesh;
+        let own = &self.cluster.devices[mesh.rank(at)];
+        // Devices that share a processor slow each other down only while they work at the same time.
+        if !self.is_concurrent && own.name == self.cluster.alone.name {
+            return &self.cluster.alone;
+        }
+        let ranks = mesh.all_coordinates().zip(&self.cluster.devices);
+        let others = ranks.filter(|(other, _)| self.are_alike && other.stage == at.stage).map(|(_, device)| device);
+        others.min_by(|a, b| a.gflops.total_cmp(&b.gflops)).unwrap_or(own)
+    }
 }
 
 fn bytes(node: Node<'_>, sizes: &Bindings) -> Result<f64> {
     Ok(sizes.shape(node.shape())?.iter().fold(node.dtype().bytes() as f64, |bytes, &size| bytes * size as f64))
 }
 
-impl StageCost {
-    fn of(stage: &Graph, ranks: usize, sizes: &Bindings, device: &DeviceSpeed, link: Link) -> Result<Self> {
+impl RankCost {
+    fn of(
+        stage: &Graph,
+        shares: &Shares,
+        shard: usize,
+        sizes: &Bindings,
+        device: &DeviceSpeed,
+        link: Link,
+    ) -> Result<Self> {
         let mut cost = Self::default();
-        for step in RankProgram::new(stage, ranks, 0)?.steps {
+        for step in RankProgram::new(stage, shares, shard)?.steps {
             match step.op {
                 RankOp::Compute { subgraph, .. } => cost.add_subgraph(&subgraph, sizes, device)?,
                 RankOp::Collective { op, result_bytes } => {
                     let result_bytes = sizes.size(&result_bytes)? as f64;
-                    let ranks = ranks as f64;
+                    let ranks = shares.workers() as f64;
                     // An all-reduce is a reduce-scatter and then an all-gather.
                     let phases = if matches!(op, CollectiveOp::AllReduce) { 2.0 } else { 1.0 };
                     let sent_bytes = result_bytes * (ranks - 1.0) * phases;

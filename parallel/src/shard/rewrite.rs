@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrule_runtime::graph::{Builder, Error, Graph, Node, Op, Result, Shape, Size, Var, View};
+use ferrule_runtime::graph::{Builder, DType, Error, Graph, Node, Op, Result, Shape, Size, Var, View};
 
 use super::{Placement, Sharding, rules, weights_and_views};
 
@@ -100,30 +100,36 @@ impl<'g> ShardBuilder<'g> {
         let input_shardings = placement.input_shardings(node).expect("a node is given only a valid placement");
         // A rank with an empty shard still asks for its inputs, since all ranks must run the same collectives.
         let mut inputs = Vec::new();
-        for (input, sharding) in node.inputs().zip(input_shardings) {
-            inputs.push(self.get(input, sharding)?);
+        for (input, sharding) in node.inputs().zip(&input_shardings) {
+            inputs.push(self.get(input, sharding.clone())?);
         }
         self.g.set_origins(node.origins());
         let shape = self.local_shape(node, placement.result_sharding());
+        // Partial sums are rounded only once, after they have been added.
+        let is_partial = matches!(placement, Placement::Partial(_));
+        let is_widened = is_partial && node.dtype().is_half();
+        let dtype = if is_widened { DType::F32 } else { node.dtype() };
         let var = match placement {
             Placement::Sharded(sharding) | Placement::Partial(sharding) if self.local_len(sharding) == 0 => {
-                self.g.full(node.dtype(), shape, 0)?
+                self.g.full(dtype, shape, 0)?
             }
             _ => {
                 let op = self.local_op(node, placement)?;
-                if let Op::QuantizedMatMul { .. } = op {
-                    for weights in &mut inputs[1..] {
-                        *weights = materialize(*weights)?;
+                let stored = match op {
+                    Op::Gather { .. } if input_shardings[0].is_some() => 0..1,
+                    _ => op.weight_parts(inputs.len()),
+                };
+                for (position, input) in inputs.iter_mut().enumerate() {
+                    if stored.contains(&position) {
+                        *input = materialize(*input)?;
+                    } else if is_widened && input.dtype().is_half() {
+                        *input = input.cast_before_broadcast(dtype)?;
                     }
                 }
-                self.g.node(op, &inputs, node.dtype(), shape)?
+                self.g.node(op, &inputs, dtype, shape)?
             }
         };
-        if let Placement::Partial(_) = placement {
-            self.collective(CollectiveOp::AllReduce, var, node)
-        } else {
-            Ok(var)
-        }
+        if is_partial { self.collective(CollectiveOp::AllReduce, var, node)?.cast(node.dtype()) } else { Ok(var) }
     }
 
     fn local_op(&self, node: Node<'_>, placement: &Placement) -> Result<Op> {
@@ -158,16 +164,17 @@ impl<'g> ShardBuilder<'g> {
         self.g.node(Op::View(view), &[x], x.dtype(), shape)
     }
 
-    /// Adds a collective whose result is the full value of `node`.
+    /// Adds a collective whose result is the full value of `node`, in the type of `operand`.
     fn collective(&mut self, op: CollectiveOp, operand: Var<'g>, node: Node<'_>) -> Result<Var<'g>> {
         let name = format!("collective {}", self.collectives.len());
         self.collectives.push(op);
         self.g.output(&name, operand)?;
-        self.g.input(&name, node.dtype(), node.shape())
+        self.g.input(&name, operand.dtype(), node.shape())
     }
 }
 
-/// Turns a view of a constant into a constant of its own, which the kernels for quantised weights need.
+/// Turns a view of a constant into a constant of its own, which the kernels for quantised weights need. A device would also
+/// keep all of a table that it reads through a view.
 fn materialize(var: Var<'_>) -> Result<Var<'_>> {
     Ok(if var.is_constant() { var.builder().constant(var.fix_value()?) } else { var })
 }

@@ -60,8 +60,12 @@ pub(super) fn sharded(node: Node<'_>, sharding: &Sharding) -> Option<InputShardi
         Op::MatMul if axis == last => vec![None, same],
         Op::MatMul if axis == last - 1 => vec![same, None],
         Op::MatMul => vec![same; count],
-        Op::QuantizedMatMul { experts: None, .. } if axis == last => first_and_rest(None, along(0), count),
-        Op::QuantizedMatMul { experts: None, .. } => first_and_rest(same, None, count),
+        Op::QuantizedMatMul { experts, .. } if axis == last => {
+            // The matrices of all experts lie one after another.
+            let outer = &sharding.outer * experts.unwrap_or(1);
+            quantized_inputs(node, None, Some(Sharding { outer, ..sharding.with_axis(0) }), None)
+        }
+        Op::QuantizedMatMul { .. } => quantized_inputs(node, same.clone(), None, same),
 
         // Along the batch, along the output channels, or by whole groups.
         Op::Conv { .. } if axis == 0 => vec![same, None],
@@ -84,17 +88,19 @@ pub(super) fn sharded(node: Node<'_>, sharding: &Sharding) -> Option<InputShardi
 
 /// What `node` needs of its inputs to compute a partial sum, given the sharding of its first input along [K](k_axis).
 pub(super) fn partial(node: Node<'_>, sharding: &Sharding) -> Option<InputShardings> {
-    // Partial sums in a narrower type would be rounded before they are added.
-    if !matches!(node.dtype(), DType::F32 | DType::F64 | DType::I32) {
+    // Partial sums in half precision are computed and added in `f32`.
+    if !node.dtype().is_float() && node.dtype() != DType::I32 {
         return None;
     }
-    let weight_axis = match node.op() {
-        Op::MatMul => sharding.axis - 1,
-        Op::Conv { groups: 1, .. } | Op::QuantizedMatMul { experts: None, .. } => 1,
+    let activations = Some(sharding.clone());
+    let weights = |axis: usize| Some(sharding.with_axis(axis));
+    let inputs = match node.op() {
+        Op::MatMul => vec![activations, weights(sharding.axis - 1)],
+        Op::Conv { groups: 1, .. } => vec![activations, weights(1)],
+        Op::QuantizedMatMul { .. } => quantized_inputs(node, activations, weights(1), None),
         _ => return None,
     };
-    let weights = Some(sharding.with_axis(weight_axis));
-    if_all_fit(node, first_and_rest(Some(sharding.clone()), weights, node.inputs().len()))
+    if_all_fit(node, inputs)
 }
 
 /// The axis of the first input that a matmul or a convolution sums over: K, or the input channels. The same axis of the
@@ -137,6 +143,19 @@ fn before_reshape(node: Node<'_>, sharding: &Sharding) -> Option<Sharding> {
             Some(Sharding { axis, outer, units: sharding.units.clone() })
         })
         .find(|candidate| candidate.fits(source))
+}
+
+/// The shardings of a quantised matmul's activations, of each part of its weights, and of its choices of experts if it has any.
+fn quantized_inputs(
+    node: Node<'_>,
+    activations: Option<Sharding>,
+    weights: Option<Sharding>,
+    choices: Option<Sharding>,
+) -> InputShardings {
+    let count = node.inputs().len();
+    let mut inputs = first_and_rest(activations, choices, count);
+    inputs[node.op().weight_parts(count)].fill(weights);
+    inputs
 }
 
 fn first_and_rest(first: Option<Sharding>, rest: Option<Sharding>, count: usize) -> InputShardings {

@@ -6,31 +6,38 @@
 //!
 //! A matmul whose result is needed in full is row-parallel if that lets the matmuls before it be sharded by columns,
 //! heads or channels. One all-reduce then ends an MLP or an attention block. Any other is column-parallel, and its
-//! result is all-gathered after its epilogue.
+//! result is all-gathered after its epilogue. Each rank has a part of every expert, and of every row of a large embedding table.
 
 use std::collections::HashSet;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Builder, Graph, Node, Op, Size};
-use ferrule_runtime::tensor_core::split_range;
 
 use super::rewrite::{CollectiveOp, ShardBuilder, UnitRange};
 use super::{Demand, Placement, Sharding, is_compute_heavy, rules, weights_and_views};
+use crate::shares::Shares;
+use crate::stages::weight_bytes;
 
 /// A matmul with a smaller K is no more work than gathering its result.
 const MIN_K: i64 = 8;
 /// Shards whose size is a multiple of this suit SIMD kernels.
 const SHARD_ALIGNMENT: usize = 16;
+/// A table with less than this part of one rank's weights is not worth an all-gather.
+const MIN_TABLE_PART: f64 = 0.05;
 /// How many nodes before a matmul are searched for others to pair it with.
 const MAX_SEARCHED_NODES: usize = 256;
 
 /// The graph of `rank`, with the inputs and outputs that its collectives add.
-pub(crate) fn shard_tensors(graph: &Graph, ranks: usize, rank: usize) -> Result<(Graph, Vec<CollectiveOp>)> {
-    let planner =
-        PlacementPlanner { ranks, is_weight: weights_and_views(graph), demands: vec![Demand::Nothing; graph.len()] };
+pub(crate) fn shard_tensors(graph: &Graph, shares: &Shares, rank: usize) -> Result<(Graph, Vec<CollectiveOp>)> {
+    let planner = PlacementPlanner {
+        shares,
+        min_table_bytes: MIN_TABLE_PART * graph.nodes().map(weight_bytes).sum::<f64>() / shares.workers() as f64,
+        is_weight: weights_and_views(graph),
+        demands: vec![Demand::Nothing; graph.len()],
+    };
     let placements = planner.place_all(graph);
     let local_units = |units: &Size| {
-        let range = split_range(units.known().unwrap_or(0) as usize, ranks, rank);
+        let range = shares.ranges(units.known().unwrap_or(0) as usize, 0).swap_remove(rank);
         UnitRange { start: range.start.into(), len: range.len().into() }
     };
     let g = Builder::rebuilding(graph);
@@ -44,14 +51,15 @@ pub(crate) fn shard_tensors(graph: &Graph, ranks: usize, rank: usize) -> Result<
     Ok((g.finish(), collectives))
 }
 
-struct PlacementPlanner {
-    ranks: usize,
+struct PlacementPlanner<'a> {
+    shares: &'a Shares,
+    min_table_bytes: f64,
     is_weight: Vec<bool>,
     /// What the nodes placed so far need of each node. The graph's outputs add nothing: they are gathered at the end.
     demands: Vec<Demand>,
 }
 
-impl PlacementPlanner {
+impl PlacementPlanner<'_> {
     fn place_all(mut self, graph: &Graph) -> Vec<Placement> {
         let mut placements = vec![Placement::Replicated; graph.len()];
         for node in graph.nodes().rev() {
@@ -84,6 +92,13 @@ impl PlacementPlanner {
             let head_axis = node.shape().rank() - 3;
             return self.sharded_along(node, head_axis);
         }
+        if let Op::Gather { axis } = *node.op() {
+            let table = node.input(0);
+            let bytes = table.ty().elements()? as f64 * table.dtype().bytes() as f64;
+            let is_large = self.is_weight[table.index()] && bytes >= self.min_table_bytes;
+            let row_axis = axis + node.input(1).shape().rank();
+            return if is_large && row_axis < node.shape().rank() { self.sharded_along(node, row_axis) } else { None };
+        }
         let axis = rules::k_axis(node)?;
         let activations = node.input(0);
         let has_small_k = activations.shape()[axis].known().is_some_and(|k| k < MIN_K);
@@ -112,9 +127,9 @@ impl PlacementPlanner {
             .flat_map(|divisor| [divisor, size / divisor])
             .filter(|&units| units > 1)
             .collect();
-        unit_counts.sort_by_key(|&units| {
-            // The largest shard, in sixteenths of the mean. Smaller differences count as even.
-            let imbalance = 16 * self.ranks * units.div_ceil(self.ranks) / units;
+        unit_counts.sort_by_cached_key(|&units| {
+            // Differences of less than a sixteenth count as even.
+            let imbalance = (16.0 * self.shares.imbalance(units)) as usize;
             let is_unaligned = !(size / units).is_multiple_of(SHARD_ALIGNMENT);
             (imbalance, is_unaligned, units)
         });
