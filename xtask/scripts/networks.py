@@ -1,8 +1,8 @@
-"""Time ferrule on many kinds of network: on a GPU beside PyTorch, or on the CPU beside ONNX Runtime.
+"""Time ferrule on many kinds of network: on a GPU beside PyTorch, or on the CPU beside other engines.
 
 The networks have seeded weights, and nothing is downloaded. Each has a process, in which it is exported and its engines
-are prepared. When all are ready they are timed one at a time, from host memory to host memory. Seeded networks magnify
-rounding, so an error means little but beside the peer's at the same precision.
+are prepared. A few are prepared side by side, and then timed one at a time, from host memory to host memory. Seeded
+networks magnify rounding, so an error means little but beside the peer's at the same precision.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ prepared: dict[str, tuple[Engine, float] | str] = {}
 
 
 def peers_of(options: argparse.Namespace, precision: str) -> list[str]:
-    usual = ["onnxruntime"] if options.device == "cpu" else GPU_PEERS[precision]
+    usual = ["onnxruntime", "openvino"] if options.device == "cpu" else GPU_PEERS[precision]
     return list(options.peers or usual)
 
 
@@ -59,6 +59,8 @@ def prepare(options: argparse.Namespace, name: str) -> None:
             return engines.Ferrule(options.ferrule.resolve(), folder, [*flags, "--strict"])
         if kind in ("graph", "compile"):
             return engines.cuda_graph(net, x, precision, is_compiled=kind == "compile")
+        if kind == "openvino":
+            return engines.openvino(folder, options.threads, precision)
         return engines.onnxruntime(folder, options.threads, on_webgpu=kind == "webgpu")
 
     for precision in options.precisions:
@@ -75,9 +77,9 @@ def measure() -> Row:
     return {key: item if isinstance(item, str) else Figures(item[0].time(), item[1]) for key, item in prepared.items()}
 
 
-def compare(options: argparse.Namespace) -> dict[str, Row]:
+def compare(options: argparse.Namespace, names: list[str]) -> dict[str, Row]:
     fork = multiprocessing.get_context("fork")
-    processes = {name: ProcessPoolExecutor(1, fork) for name in options.workloads or WORKLOADS}
+    processes = {name: ProcessPoolExecutor(1, fork) for name in names}
     preparations = {name: process.submit(prepare, options, name) for name, process in processes.items()}
     failures = {name: preparation.exception() for name, preparation in preparations.items()}
     rows = {}
@@ -88,7 +90,7 @@ def compare(options: argparse.Namespace) -> dict[str, Row]:
             rows[name] = process.submit(measure).result()
             for engine, figures in rows[name].items():
                 print(f"{name}, {engine}: {figures}", file=sys.stderr, flush=True)
-        process.shutdown(wait=False)
+        process.shutdown()
     return rows
 
 
@@ -101,16 +103,21 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--precisions", nargs="+", choices=GPU_PEERS, help="[default: f32, and on a GPU f16]")
     parser.add_argument("--peers", nargs="+", choices=table.TITLES, help="in place of the usual ones")
+    parser.add_argument("--jobs", type=int, default=2, help="workloads to prepare at once, each with a few GB")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         sys.exit(f"there is no workload {', '.join(sorted(unknown))}")
     if not options.precisions:
         options.precisions = ["f32"] if options.device == "cpu" else ["f32", "f16"]
-    rows = compare(options)
+    names = options.workloads or list(WORKLOADS)
+    jobs = max(options.jobs, 1)
+    rows: dict[str, Row] = {}
+    for start in range(0, len(names), jobs):
+        rows |= compare(options, names[start : start + jobs])
     for precision in options.precisions:
         print(f"\n{table.render(rows, precision, peers_of(options, precision))}")
     is_complete = all(isinstance(figures, Figures) for row in rows.values() for figures in row.values())
-    if not is_complete or len(rows) < len(options.workloads or WORKLOADS):
+    if not is_complete or len(rows) < len(set(names)):
         sys.exit("some figures are missing")
 
 

@@ -128,3 +128,12 @@ def onnxruntime(folder: Path, threads: int, on_webgpu: bool) -> Peer:
     session = ort.InferenceSession(str(folder / "model.onnx"), options)
     feed = {"x": np.load(folder / "x.npy")}
     return Peer(lambda: session.run(None, feed)[0])
+
+
+def openvino(folder: Path, threads: int, precision: str) -> Peer:
+    import openvino as ov
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "ENABLE_CPU_PINNING": False}
+    request = ov.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
+    feed = {"x": np.load(folder / "x.npy")}
+    return Peer(lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0])

@@ -16,7 +16,13 @@ class Figures:
 
 
 Row = dict[str, Figures | str]  # for each engine, its figures or why it has none
-TITLES = {"graph": "CUDA graph", "compile": "torch.compile", "webgpu": "WebGPU", "onnxruntime": "ONNX Runtime"}
+TITLES = {
+    "graph": "CUDA graph",
+    "compile": "torch.compile",
+    "webgpu": "WebGPU",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "Geometric mean": statistics.geometric_mean,
     "Median": statistics.median,

@@ -56,7 +56,7 @@ pub(crate) struct Options {
     #[arg(long, group = "subject")]
     operators: bool,
     /// Time seeded networks of many kinds: on a GPU beside PyTorch's CUDA graphs and torch.compile, and on the CPU beside
-    /// ONNX Runtime. The models are then names of networks.
+    /// ONNX Runtime and OpenVINO. The models are then names of networks.
     #[arg(long, group = "subject")]
     networks: bool,
     /// The device for networks, language models or operators.
