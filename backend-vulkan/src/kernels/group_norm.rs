@@ -6,15 +6,12 @@
 //! [`Normalize`] applies the result. As in a [layer norm](super::norm), a mean has a high and a low part.
 
 use cubecl::prelude::*;
-use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::reduction_group::{ReductionGroup, WHOLE_WORKGROUP, group_reduce};
+use super::reduction_group::{ReductionGroup, SUM, WHOLE_WORKGROUP, group_reduce};
 use super::{Float4, Lanes, Width};
 use crate::access::{Divisor, Fused, Memory, StoreBatch, snapshot};
 use crate::scalar::divide;
 use crate::shader::{Kernel, THREADS, argument, opaque_one, workgroup};
-
-const SUM: (BinaryOp, DType) = (BinaryOp::Add, DType::F32);
 
 /// The pixels whose loads a thread has in flight together.
 pub(crate) const LOADS_IN_FLIGHT: usize = 4;

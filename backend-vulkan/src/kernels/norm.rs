@@ -8,16 +8,12 @@
 //! element, and subtracted as a high and a low part.
 
 use cubecl::prelude::*;
-use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::reduction_group::{ReductionGroup, group_index, group_lane, group_reduce};
+use super::reduction_group::{MAX, ReductionGroup, SUM, group_index, group_lane, group_reduce};
 use super::{Lanes, Width};
 use crate::access::{Fused, StoreBatch};
 use crate::scalar::{divide, exp};
 use crate::shader::{Kernel, THREADS, argument, workgroup};
-
-const SUM: (BinaryOp, DType) = (BinaryOp::Add, DType::F32);
-const MAX: (BinaryOp, DType) = (BinaryOp::Max, DType::F32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum RowOp {

@@ -21,6 +21,10 @@ pub(crate) struct ReductionGroup {
     pub(crate) subgroup: Option<usize>,
 }
 
+/// The operators of [`group_reduce`] on `f32`.
+pub(super) const SUM: (BinaryOp, DType) = (BinaryOp::Add, DType::F32);
+pub(super) const MAX: (BinaryOp, DType) = (BinaryOp::Max, DType::F32);
+
 pub(super) const WHOLE_WORKGROUP: ReductionGroup = ReductionGroup { size: THREADS, interleaved: false, subgroup: None };
 
 impl ReductionGroup {

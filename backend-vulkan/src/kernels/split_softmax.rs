@@ -4,16 +4,13 @@
 //! [`SplitSoftmax`] merges those as in Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018), and applies them.
 
 use cubecl::prelude::*;
-use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::reduction_group::{WHOLE_WORKGROUP, group_reduce};
+use super::reduction_group::{MAX, SUM, WHOLE_WORKGROUP, group_reduce};
 use super::{Lanes, Width};
 use crate::access::{Divisor, Fused, Memory};
 use crate::scalar::{divide, exp};
 use crate::shader::{Kernel, THREADS, argument, workgroup};
 
-const SUM: (BinaryOp, DType) = (BinaryOp::Add, DType::F32);
-const MAX: (BinaryOp, DType) = (BinaryOp::Max, DType::F32);
 /// Where a maximum starts. It is finite, so that a split that is wholly masked has a sum of zero and not NaN.
 const LOWEST: f32 = f32::MIN;
 
