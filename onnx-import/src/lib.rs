@@ -28,7 +28,7 @@ mod weights;
 
 pub use custom::Node;
 pub use error::{Error, Result};
-pub use file::{encode_tensor, external_files, read_tensor, read_value};
+pub use file::{ExternalData, encode_tensor, external_files, read_tensor, read_value};
 pub use model::Model;
 pub use quantize::{Deviation, Quantization};
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Summary, Var};
 
-use crate::file::{self, Document};
+use crate::file::{self, Document, ExternalData};
 use crate::lower::{self, FreedAxes, Wanted};
 use crate::{Error, Node, Result, summary};
 
@@ -28,12 +28,22 @@ impl Model {
     /// Maps the model at `path` and its external data. If they are then written to in place, sessions keep their
     /// answers, and whatever needs the files again is an error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::new(Some(path.as_ref().into()), file::open(path.as_ref())?))
+        Self::open_with(path, ExternalData::default())
+    }
+
+    /// Like [`open`](Self::open), for a model whose external data is elsewhere.
+    pub fn open_with(path: impl AsRef<Path>, external: ExternalData) -> Result<Self> {
+        Ok(Self::new(Some(path.as_ref().into()), file::open(path.as_ref(), external)?))
     }
 
     /// Reads a model that has no external data. Its weights share `bytes`.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        Ok(Self::new(None, file::parse(bytes.into())?))
+        Self::from_bytes_with(bytes, ExternalData::default())
+    }
+
+    /// Like [`from_bytes`](Self::from_bytes), for a model that has external data.
+    pub fn from_bytes_with(bytes: impl Into<Bytes>, external: ExternalData) -> Result<Self> {
+        Ok(Self::new(None, file::parse(bytes.into(), external)?))
     }
 
     fn new(path: Option<PathBuf>, document: Document) -> Self {
@@ -81,6 +91,37 @@ impl Model {
         }
         let differs = |&axis: &usize| matches!(declared[axis], Dim::Fixed(size) if size != shape[axis]);
         self.freed.extend((0..shape.len()).filter(differs).map(|axis| (input.to_string(), axis)));
+        Ok(())
+    }
+
+    /// Gives each free axis of an input that has this label a fixed size. A saved file still has the label.
+    pub fn fix_labelled_size(&mut self, label: &str, size: usize) {
+        for input in &mut Arc::make_mut(&mut self.document).main.inputs {
+            for dim in input.port.shape.iter_mut().flat_map(|shape| shape.iter_mut()) {
+                if matches!(dim, Dim::Free(own) if own == label && !label.is_empty()) {
+                    *dim = Dim::Fixed(size);
+                }
+            }
+        }
+    }
+
+    /// Likewise for each axis with this denotation, such as `DATA_BATCH`. One that has another fixed size is an error.
+    pub fn fix_denoted_size(&mut self, denotation: &str, size: usize) -> Result<()> {
+        let axes = file::denoted_axes(&self.document, denotation);
+        let axes = axes.map_err(|cause| Error::in_file(self.path.as_deref(), cause))?;
+        let mut inputs = self.document.main.inputs.clone();
+        for (name, axis) in axes {
+            let input = inputs.iter_mut().find(|input| input.port.name == name);
+            let Some(dim) = input.and_then(|input| input.port.shape.as_mut()?.get_mut(axis)) else { continue };
+            if let Dim::Fixed(own) = *dim
+                && own != size
+            {
+                let reason = format!("its axis {axis}, which is {denotation}, has the size {own} and not {size}");
+                return Err(Error::Override { input: name, reason });
+            }
+            *dim = Dim::Fixed(size);
+        }
+        Arc::make_mut(&mut self.document).main.inputs = inputs;
         Ok(())
     }
 

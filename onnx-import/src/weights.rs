@@ -155,6 +155,11 @@ impl Model {
         self.outputs.iter().map(typed).collect()
     }
 
+    /// Whether the main graph has an initialiser called `name`.
+    pub fn has_weight(&self, name: &str) -> bool {
+        self.document.main.stored(name).is_some()
+    }
+
     fn initializer(&self, name: &str) -> Result<Tensor> {
         let refuse = |reason: String| Error::Weight { name: name.into(), reason };
         let stored =

@@ -1,4 +1,4 @@
-//! Where the bytes of tensors lie: in the model's own file, or in files beside it.
+//! Where the bytes of tensors lie: in the model's own file, in files beside it, or with the caller.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -10,21 +10,40 @@ use ferrule_graph::{DType, Result, Shape, Tensor};
 use super::proto;
 use crate::error::{ensure, invalid};
 
+/// Where a model's external data is, if not in files beside it. The first field that has a tensor's data counts.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExternalData {
+    /// The values of external initialisers, by their names.
+    pub tensors: BTreeMap<String, Tensor>,
+    /// The contents of data files, by the locations that the model gives.
+    pub files: BTreeMap<String, Bytes>,
+    /// The folder that holds the data files.
+    pub folder: Option<PathBuf>,
+}
+
 /// The files behind one model. By default there are none.
 #[derive(Default)]
 pub(super) struct Storage {
     model: Option<(PathBuf, MappedFile)>,
     external: BTreeMap<String, (PathBuf, MappedFile)>,
+    supplied: ExternalData,
+    /// The location of each tensor that has been read from another file, or in its stead from `supplied`.
+    locations: BTreeSet<String>,
 }
 
 impl Storage {
     pub(super) fn beside(path: &Path, file: &MappedFile) -> Self {
-        Self { model: Some((path.into(), file.clone())), external: BTreeMap::new() }
+        Self { model: Some((path.into(), file.clone())), ..Self::default() }
+    }
+
+    pub(super) fn with(self, supplied: ExternalData) -> Self {
+        Self { supplied, ..self }
     }
 
     /// The external files that have been read.
     pub(super) fn locations(&self) -> Vec<String> {
-        self.external.keys().cloned().collect()
+        self.locations.iter().cloned().collect()
     }
 
     /// The model's own file, then the external ones that have been read.
@@ -41,29 +60,48 @@ impl Storage {
     }
 
     /// A tensor over the part of another file that `entries` describe.
-    pub(super) fn external(&mut self, dtype: DType, shape: Shape, entries: &[proto::Entry]) -> Result<Tensor> {
+    pub(super) fn external(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: Shape,
+        entries: &[proto::Entry],
+    ) -> Result<Tensor> {
         let location = entry(entries, "location").ok_or_else(|| invalid!("its external data has no location"))?;
+        self.locations.insert(location.into());
+        if let Some(given) = self.supplied.tensors.get(name) {
+            let fits = given.dtype() == dtype && *given.shape() == shape;
+            ensure!(fits, "it is {dtype} {shape}, but {} {} was given for it", given.dtype(), given.shape());
+            return Ok(given.clone());
+        }
         let number = |key: &str| {
             let parse = |text: &str| text.parse().map_err(|_| invalid!("its external data has the {key} {text:?}"));
             entry(entries, key).map(parse).transpose()
         };
         let start: usize = number("offset")?.unwrap_or(0);
         let len = number("length")?.unwrap_or(Tensor::bytes_needed(dtype, &shape)?);
-        let file = self.open(location)?;
         let end = start.saturating_add(len);
-        let size = file.as_ref().len();
-        ensure!(end <= size, "its data ends at byte {end} of {location:?}, which is truncated to {size} bytes");
-        Ok(file.tensor(dtype, shape, file.bytes().slice(start..end))?)
+        let part = |bytes: &Bytes| {
+            let size = bytes.len();
+            ensure!(end <= size, "its data ends at byte {end} of {location:?}, which is truncated to {size} bytes");
+            Ok(bytes.slice(start..end))
+        };
+        if let Some(content) = self.supplied.files.get(location) {
+            return Ok(Tensor::from_bytes(dtype, shape, part(content)?)?);
+        }
+        let file = self.open(location)?;
+        Ok(file.tensor(dtype, shape, part(&file.bytes())?)?)
     }
 
     fn open(&mut self, location: &str) -> Result<MappedFile> {
         if let Some((_, file)) = self.external.get(location) {
             return Ok(file.clone());
         }
-        let Some((model, _)) = &self.model else {
+        let model = self.model.as_ref().map(|(path, _)| path.as_path());
+        let Some(folder) = self.supplied.folder.as_deref().or(model.and_then(Path::parent)) else {
             return Err(invalid!("its data is in the file {location:?}, so the model must be opened by its path"));
         };
-        let path = resolve(model, location)?;
+        let path = resolve(folder, model, location)?;
         let file = MappedFile::open(&path).map_err(|error| match error {
             tensor_core::Error::File { reason, .. } => invalid!("cannot read its data file {location:?}: {reason}"),
             other => other.into(),
@@ -73,17 +111,17 @@ impl Storage {
     }
 }
 
-/// The real path of a data file. With links followed, it must lie below the model's folder, beside the file that the
+/// The real path of a data file. With links followed, it must lie below `folder`, beside the file that the
 /// model is itself a link to, or among the blobs of the Hugging Face cache that holds the model.
-fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
+fn resolve(folder: &Path, model: Option<&Path>, location: &str) -> Result<PathBuf> {
     check_is_below(location)?;
-    let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
     let resolved =
         |path: &Path| path.canonicalize().map_err(|error| invalid!("cannot read its data file {location:?}: {error}"));
     let real = resolved(&folder.join(location))?;
     let folder = resolved(folder)?;
-    let model = resolved(model)?;
-    let is_inside = real.starts_with(&folder) || real.parent() == model.parent() || is_blob(&real, &folder);
+    let is_beside = model.map(resolved).transpose()?.is_some_and(|model| real.parent() == model.parent());
+    let is_inside = real.starts_with(&folder) || is_beside || is_blob(&real, &folder);
     ensure!(is_inside, "its data file {location:?} is a link that leads outside the model's folder");
     Ok(real)
 }

@@ -20,6 +20,7 @@ use ferrule_graph::tensor_core::{self, HostBuffer, MappedFile};
 use ferrule_graph::{Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor};
+pub use external::ExternalData;
 pub(crate) use inlining::check_nesting;
 pub use tensors::encode_tensor;
 pub(crate) use tensors::{code, dtype};
@@ -30,16 +31,31 @@ use crate::{Error, Result};
 use external::Storage;
 
 /// Reads the model at `path`.
-pub(crate) fn open(path: &Path) -> Result<Document> {
+pub(crate) fn open(path: &Path, external: ExternalData) -> Result<Document> {
     let file = map(path)?;
-    let read = |model| reader::read(model, file.bytes(), Storage::beside(path, &file));
+    let read = |model| reader::read(model, file.bytes(), Storage::beside(path, &file).with(external));
     diagnose::decode(file.bytes(), "model").and_then(read).map_err(|cause| Error::in_file(Some(path), cause))
 }
 
 /// Reads a model that has no file.
-pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
-    let read = |model| reader::read(model, bytes.clone(), Storage::default());
+pub(crate) fn parse(bytes: Bytes, external: ExternalData) -> Result<Document> {
+    let read = |model| reader::read(model, bytes.clone(), Storage::default().with(external));
     diagnose::decode(bytes.clone(), "model").and_then(read).map_err(|cause| Error::in_file(None, cause))
+}
+
+/// The input and the axis of each size that has this denotation, whatever its case.
+pub(crate) fn denoted_axes(document: &Document, denotation: &str) -> ferrule_graph::Result<Vec<(String, usize)>> {
+    let model: proto::Model = document.reading(|| diagnose::decode(document.bytes.clone(), "model"))?;
+    let mut axes = Vec::new();
+    for input in model.graph.unwrap_or_default().input {
+        let shape = input.ty.and_then(|ty| ty.tensor?.shape).unwrap_or_default();
+        for (axis, dimension) in shape.dims.iter().enumerate() {
+            if dimension.denotation.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(denotation.as_bytes())) {
+                axes.push((input.name.clone(), axis));
+            }
+        }
+    }
+    Ok(axes)
 }
 
 /// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.

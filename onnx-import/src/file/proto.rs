@@ -248,4 +248,6 @@ pub(crate) struct Dimension {
     pub(crate) value: Option<i64>,
     #[prost(string, tag = "2")]
     pub(crate) label: String,
+    #[prost(bytes = "bytes", optional, tag = "3")]
+    pub(crate) denotation: Option<Bytes>,
 }

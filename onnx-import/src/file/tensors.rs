@@ -104,7 +104,7 @@ fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<
         return Ok(Tensor::from_strings(shape, strings.map_err(|_| invalid!("a string is not UTF-8"))?)?);
     }
     if tensor.is_external {
-        return storage.external(dtype, shape, &tensor.external_data);
+        return storage.external(&tensor.name, dtype, shape, &tensor.external_data);
     }
     if !tensor.raw_data.is_empty() {
         return storage.inline(dtype, shape, tensor.raw_data);

@@ -200,8 +200,8 @@ fn value_attribute(name: &str, tensor: &Tensor) -> Bytes {
 
 fn declaration(port: &Port) -> Bytes {
     let dimension = |dim: &Dim| match dim {
-        Dim::Fixed(size) => proto::Dimension { value: Some(*size as i64), label: String::new() },
-        Dim::Free(label) => proto::Dimension { value: None, label: label.clone() },
+        Dim::Fixed(size) => proto::Dimension { value: Some(*size as i64), ..Default::default() },
+        Dim::Free(label) => proto::Dimension { label: label.clone(), ..Default::default() },
     };
     let shape = port.shape.as_ref().map(|shape| proto::TensorShape { dims: shape.iter().map(dimension).collect() });
     let tensor = port.dtype.map(|dtype| proto::TensorType { element_type: tensors::code(dtype), shape });

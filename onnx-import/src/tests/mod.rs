@@ -75,7 +75,8 @@ fn attribute(text: &str) -> proto::Attribute {
 impl TestGraph {
     /// Declares an input whose sizes are numbers or labels.
     fn typed(mut self, name: &str, dtype: DType, dims: &str) -> Self {
-        let dims = names(dims).into_iter().map(|label| proto::Dimension { value: label.parse().ok(), label }).collect();
+        let dimension = |label: String| proto::Dimension { value: label.parse().ok(), label, denotation: None };
+        let dims = names(dims).into_iter().map(dimension).collect();
         let tensor = proto::TensorType { element_type: code(dtype), shape: Some(proto::TensorShape { dims }) };
         let ty = Some(proto::Type { tensor: Some(tensor), ..Default::default() });
         self.0.input.push(proto::ValueInfo { name: name.into(), ty });
