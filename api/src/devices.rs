@@ -110,7 +110,12 @@ mod gpu {
         if let Some(gpu) = known.filter(|gpu| !gpu.is_lost()) {
             return Ok(gpu);
         }
-        let gpu = Arc::new(Vulkan::open_with(index, &key.2)?);
+        let fresh = Arc::new(Vulkan::open_with(index, &key.2)?);
+        // The best device may be open already under its index, or the other way round.
+        let is_alike = |(own, _): &&(Request, _)| own.0 == key.0 && own.2 == key.2;
+        let others: Vec<_> = OPEN.lock().iter().filter(is_alike).filter_map(|(_, gpu)| gpu.upgrade()).collect();
+        let same = others.into_iter().find(|gpu| gpu.device().id == fresh.device().id && !gpu.is_lost());
+        let gpu = same.unwrap_or(fresh);
         let mut open = OPEN.lock();
         open.retain(|(own, _)| *own != key);
         open.push((key, Arc::downgrade(&gpu)));
