@@ -17,6 +17,7 @@
 //! ```
 
 mod custom;
+mod definition;
 mod error;
 mod file;
 mod lower;
@@ -27,9 +28,12 @@ mod summary;
 mod weights;
 
 pub use custom::Node;
+pub use definition::{AttributeValue, GraphDefinition, NodeDefinition};
 pub use error::{Error, Result};
-pub use file::{ExternalData, encode_tensor, external_files, read_tensor, read_value};
+pub use file::{ExternalData, element_type, encode_tensor, external_files, read_tensor, read_value};
+pub use lower::copy_example;
 pub use model::Model;
+pub use ops::has_operator;
 pub use quantize::{Deviation, Quantization};
 
 #[cfg(test)]

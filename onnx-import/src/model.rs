@@ -1,5 +1,6 @@
 //! A model that has been read, as a source of graphs.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Summary, Var};
 
 use crate::file::{self, Document, ExternalData};
 use crate::lower::{self, FreedAxes, Wanted};
-use crate::{Error, Node, Result, summary};
+use crate::{Error, GraphDefinition, Node, Result, summary};
 
 /// An ONNX model. Clones share the file, but each has its own shape overrides and outputs.
 ///
@@ -44,6 +45,12 @@ impl Model {
     /// Like [`from_bytes`](Self::from_bytes), for a model that has external data.
     pub fn from_bytes_with(bytes: impl Into<Bytes>, external: ExternalData) -> Result<Self> {
         Ok(Self::new(None, file::parse(bytes.into(), external)?))
+    }
+
+    /// The model of a graph in memory. `opsets` has the version of each domain, of which the default one is `""`.
+    /// It cannot be saved as an ONNX file.
+    pub fn from_definition(graph: &GraphDefinition, opsets: &BTreeMap<String, i64>) -> Result<Self> {
+        Ok(Self::new(None, file::define(graph, opsets)?))
     }
 
     fn new(path: Option<PathBuf>, document: Document) -> Self {
@@ -202,7 +209,7 @@ impl Source for Model {
 /// All that its graphs depend on. A registered operator counts by its address.
 impl Hash for Model {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let Document { bytes, main, registered, external_files, edited, .. } = &*self.document;
+        let Document { bytes, main, registered, external_files, edited, given, .. } = &*self.document;
         (&bytes[..], format!("{:?}", self.signature())).hash(state);
         for (name, lower) in registered {
             (name, Arc::as_ptr(lower).addr()).hash(state);
@@ -218,6 +225,9 @@ impl Hash for Model {
             for tensor in weights.iter().flat_map(|(_, stored)| stored.tensor()) {
                 tensor.bytes().hash(state);
             }
+        }
+        for tensor in given {
+            tensor.bytes().hash(state);
         }
         // A model whose file has been rewritten must not hash like the model that the file now holds.
         self.document.check_unchanged().is_ok().hash(state);

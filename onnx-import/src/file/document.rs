@@ -33,6 +33,8 @@ pub(crate) struct Document {
     pub(crate) functions: HashMap<String, Function>,
     pub(crate) weight_bytes: u64,
     pub(crate) external_files: Vec<String>,
+    /// The tensors of a model that was given as values, which `bytes` only refers to.
+    pub(crate) given: Vec<Tensor>,
     /// Whether any node, however deep, may draw random numbers.
     pub(crate) is_random: bool,
 }
@@ -50,7 +52,7 @@ impl Document {
         for (_, file) in &self.files {
             file.check_unchanged()?;
         }
-        Ok(())
+        Ok(Tensor::check_all_unchanged(&self.given)?)
     }
 }
 

@@ -22,6 +22,9 @@ pub struct ExternalData {
     pub folder: Option<PathBuf>,
 }
 
+/// The key under which a tensor of a definition has its position among the [given](Storage::given) ones.
+pub(super) const POSITION: &str = "position";
+
 /// The files behind one model. By default there are none.
 #[derive(Default)]
 pub(super) struct Storage {
@@ -30,11 +33,22 @@ pub(super) struct Storage {
     supplied: ExternalData,
     /// The location of each tensor that has been read from another file, or in its stead from `supplied`.
     locations: BTreeSet<String>,
+    /// The tensors of a model that was given as values.
+    pub(super) given: Vec<Tensor>,
 }
 
 impl Storage {
     pub(super) fn beside(path: &Path, file: &MappedFile) -> Self {
         Self { model: Some((path.into(), file.clone())), ..Self::default() }
+    }
+
+    pub(super) fn of_tensors(given: Vec<Tensor>) -> Self {
+        Self { given, ..Self::default() }
+    }
+
+    /// The given tensor that `entries` refer to, if they do.
+    pub(super) fn given_tensor(&self, entries: &[proto::Entry]) -> Option<Tensor> {
+        self.given.get(entry(entries, POSITION)?.parse::<usize>().ok()?).cloned()
     }
 
     pub(super) fn with(self, supplied: ExternalData) -> Self {

@@ -1,5 +1,6 @@
 //! From bytes to a checked [`Document`]: decoding, tensors, external data and the order of nodes.
 
+mod defined;
 mod diagnose;
 mod document;
 mod external;
@@ -12,22 +13,23 @@ mod reader;
 mod tensors;
 mod writer;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bytes::Bytes;
 use ferrule_graph::tensor_core::{self, HostBuffer, MappedFile};
-use ferrule_graph::{Port, Tensor};
+use ferrule_graph::{DType, Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor};
 pub use external::ExternalData;
 pub(crate) use inlining::check_nesting;
+pub(crate) use reader::{callee, domain};
 pub use tensors::encode_tensor;
 pub(crate) use tensors::{code, dtype};
 pub(crate) use writer::{ALIGNMENT, Patch, rewrite};
 
 use crate::error::{ensure, unsupported};
-use crate::{Error, Result};
+use crate::{Error, GraphDefinition, Result};
 use external::Storage;
 
 /// Reads the model at `path`.
@@ -56,6 +58,18 @@ pub(crate) fn denoted_axes(document: &Document, denotation: &str) -> ferrule_gra
         }
     }
     Ok(axes)
+}
+
+/// Reads a model that is given as values.
+pub(crate) fn define(graph: &GraphDefinition, opsets: &BTreeMap<String, i64>) -> Result<Document> {
+    let (model, tensors) = defined::to_message(graph, opsets);
+    let bytes = prost::Message::encode_to_vec(&model).into();
+    reader::read(model, bytes, Storage::of_tensors(tensors)).map_err(|cause| Error::in_file(None, cause))
+}
+
+/// The element type that ONNX numbers `code`, unless graphs lack it.
+pub fn element_type(code: i32) -> Option<DType> {
+    tensors::element_type(code.into()).ok()
 }
 
 /// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.

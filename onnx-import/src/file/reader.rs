@@ -53,6 +53,7 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         functions,
         weight_bytes: reader.weight_bytes,
         external_files: reader.storage.locations(),
+        given: reader.storage.given,
         is_random: reader.is_random,
     };
     document.check_unchanged()?;
@@ -165,11 +166,11 @@ fn text(bytes: &Bytes) -> String {
     String::from_utf8_lossy(bytes).into()
 }
 
-fn domain(name: String) -> String {
+pub(crate) fn domain(name: String) -> String {
     if name == "ai.onnx" { String::new() } else { name }
 }
 
-fn callee(domain: &str, operator: &str, overload: &str) -> String {
+pub(crate) fn callee(domain: &str, operator: &str, overload: &str) -> String {
     let between = |mark, part: &str| if part.is_empty() { "" } else { mark };
     [domain, between(".", domain), operator, between(":", overload), overload].concat()
 }

@@ -99,6 +99,9 @@ fn shape(dims: &[i64]) -> Result<Shape> {
 
 fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<Tensor> {
     let shape = shape(&tensor.dims)?;
+    if let Some(given) = storage.given_tensor(&tensor.external_data) {
+        return Ok(given);
+    }
     if dtype == DType::String {
         let strings = tensor.string_data.iter().map(|bytes| str::from_utf8(bytes)).collect::<Result<Vec<_>, _>>();
         return Ok(Tensor::from_strings(shape, strings.map_err(|_| invalid!("a string is not UTF-8"))?)?);

@@ -75,6 +75,9 @@ impl Placer<'_> {
 
 /// The file of `document`, with its present weights and inputs, these outputs and a `patch`, and the weights of a second file.
 pub(crate) fn rewrite(document: &Document, outputs: &[Port], patch: &Patch) -> Result<(Bytes, Vec<Tensor>)> {
+    if !document.given.is_empty() {
+        return Err(unsupported!("saving a model that was given as values"));
+    }
     let kept = document.main.weights.iter().filter(|(name, _)| !patch.dropped_weights.contains(*name));
     let kept = kept.filter_map(|(_, stored)| stored.tensor().ok());
     let all = kept.chain(patch.weights.iter().map(|(_, tensor)| tensor.clone()));

@@ -16,7 +16,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::{Assumptions, Builder, Error, Example, Graph, Port, Result, Size};
+use ferrule_graph::tensor_core::HostBuffer;
+use ferrule_graph::{Assumptions, Builder, Error, Example, Graph, Port, Result, Size, Tensor};
 
 pub(crate) use call::Call;
 pub(crate) use list::List;
@@ -113,6 +114,17 @@ impl<'a> Wanted<'a> {
             Self::For(example) => Builder::for_example(example),
         }
     }
+}
+
+/// The example in memory of its own. A graph keeps the inputs on which its form depends, so a caller that only lends
+/// their memory builds it from such a copy.
+pub fn copy_example(example: &Example) -> Result<Example> {
+    let mut copies = Example::new();
+    for (name, tensor) in example {
+        let bytes = HostBuffer::copy_of(tensor.bytes())?;
+        copies.insert(name.clone(), Tensor::from_buffer(tensor.dtype(), tensor.shape(), bytes)?);
+    }
+    Ok(copies)
 }
 
 /// The variants that need no example, of which `build` makes one.

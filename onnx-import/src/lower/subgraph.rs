@@ -8,7 +8,7 @@ use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature
 use super::captured::Captured;
 use super::list::ListType;
 use super::scope::{Scope, ScopeSnapshot};
-use super::{Call, Context, FreedAxes, Overrides, RandomStreams, Value, Wanted, inputs, variants};
+use super::{Call, Context, FreedAxes, Overrides, RandomStreams, Value, Wanted, copy_example, inputs, variants};
 use crate::error::ensure;
 use crate::file::{Body, Declared};
 
@@ -64,7 +64,9 @@ impl Source for Subgraph {
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
-        self.variant(Wanted::of(example))
+        // A variant keeps the inputs on which its form depends, and the caller may only have lent their memory.
+        let example = example.map(copy_example).transpose()?;
+        self.variant(Wanted::of(example.as_ref()))
     }
 
     fn variants(&self) -> Result<Vec<Graph>> {

@@ -42,6 +42,7 @@ pub(crate) use random::is_random_op;
 use ferrule_graph::tensor_core::sync::NoFork;
 use ferrule_graph::{Result, Var};
 
+use crate::file;
 use crate::lower::{Call, Value};
 use sizes::Tracking;
 
@@ -84,6 +85,11 @@ const FAMILIES: &[&[Operator]] = &[
     ml::preprocessing::OPERATORS,
     ml::trees::OPERATORS,
 ];
+
+/// Whether ferrule has an operator. It may still refuse a node, for one of its attributes or types.
+pub fn has_operator(domain: &str, operator: &str) -> bool {
+    find(&file::callee(&file::domain(domain.into()), operator, "")).is_some()
+}
 
 /// The operator called `name`, which starts with its domain unless that is the default one.
 pub(crate) fn find(name: &str) -> Option<&'static Operator> {
