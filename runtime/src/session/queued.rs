@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use ferrule_graph::Shape;
+
 use super::RunOptions;
 use super::plans::{BoundPlan, IdlePlans};
+use super::random::LazyRandomState;
 use crate::data::Delivered;
 use crate::{Data, Error, Outputs, Result, Session};
 
@@ -96,6 +99,23 @@ impl Session {
         let run_options = RunOptions { keep: &|_| true, queue: Some(&mut in_flight), ..RunOptions::default() };
         let outputs = self.limited(|| self.call(&arguments, run_options))?;
         Ok(Submission { outputs, in_flight })
+    }
+
+    /// The shapes that the outputs will have for these inputs, to size the buffers of [`run_into`](Self::run_into).
+    /// `None` if only the run can tell: a size may depend on data or on random numbers, or the inputs need a variant
+    /// that is not compiled yet.
+    pub fn output_shapes(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
+    ) -> Result<Option<Outputs<Shape>>> {
+        let arguments = self.interface.arrange(inputs)?;
+        // Looking for a variant would use up one of a seeded sequence of calls.
+        if self.signature().is_random {
+            return Ok(None);
+        }
+        let Some(call) = self.find(&arguments, &LazyRandomState::new(self), &[]) else { return Ok(None) };
+        let shapes = call.compiled.variant.output_shapes(&call.sizes);
+        Ok(shapes.map(|shapes| Outputs::new(call.compiled.outputs.clone(), shapes)))
     }
 
     /// Like [`run`](Self::run), but the outputs that are named in `buffers` go to the start of that memory, where

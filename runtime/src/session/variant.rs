@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrule_compiler::partition::{Runner, Subgraph, Target, partition};
 use ferrule_graph::tensor_core::limits;
-use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Tensor, Value};
+use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Op, Shape, Size, Tensor, Value};
 
 use super::control_flow::ControlFlow;
 use super::prepare::{prepare_dumping, usable};
@@ -21,6 +21,8 @@ pub(crate) struct Variant {
     steps: Vec<VariantStep>,
     /// The slot and the type of each output. The first slots hold the inputs, and each step adds its outputs.
     outputs: Vec<(usize, DType)>,
+    /// The shape of each output, unless a run has sizes that depend on data.
+    output_shapes: Option<Vec<Shape<Size>>>,
 }
 
 struct VariantStep {
@@ -123,7 +125,15 @@ impl Variant {
         for VariantStep { inputs, last_uses, .. } in steps.iter_mut().rev() {
             last_uses.extend(inputs.iter().filter(|&&slot| !std::mem::replace(&mut is_needed_later[slot], true)));
         }
-        Ok(Self { outputs, interface: source.clone().interface(), deferred_guards: DeferredGuards::new(source), steps })
+        let binds_sizes = source.nodes().any(|node| matches!(node.op(), Op::BindDim(_) | Op::TupleElement { .. }));
+        let output_shapes = (!binds_sizes).then(|| source.outputs().map(|(_, node)| node.shape().clone()).collect());
+        let deferred_guards = DeferredGuards::new(source);
+        Ok(Self { outputs, output_shapes, interface: source.clone().interface(), deferred_guards, steps })
+    }
+
+    /// The shapes of the outputs of a call with these sizes, if they are known before it runs.
+    pub(super) fn output_shapes(&self, sizes: &Bindings) -> Option<Vec<Shape>> {
+        self.output_shapes.as_ref()?.iter().map(|shape| sizes.shape(shape).ok()).collect()
     }
 
     pub(super) fn report(&self) -> Report {
