@@ -30,7 +30,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("examples", &["api"]),
     ("burn", &["api"]),
     ("c", &["api", "shared-features"]),
-    ("python", &["api", "shared-features"]),
+    ("onnxruntime", &["api", "shared-features"]),
+    ("python", &["api", "onnxruntime", "shared-features"]),
     ("xtask", &[]),
 ];
 
