@@ -214,7 +214,7 @@ impl Backend for Cpu {
         if options.precision == Precision::F32 {
             schedule.forbid_rounding();
         }
-        use_bf16(&mut schedule, options.precision, &self.engine)?;
+        use_bf16(&mut schedule, options.precision, &self.engine);
         Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), BufferPool::new(options.reuse_outputs))?))
     }
 }

@@ -1,4 +1,4 @@
-//! Kernels that multiply in `bf16`: on request, and by themselves where the operands are exact.
+//! Kernels that multiply in `bf16`: only on request.
 
 use std::sync::Arc;
 
@@ -80,6 +80,18 @@ fn exact_operands_keep_the_accuracy_of_f32() {
 }
 
 #[test]
+fn a_bf16_model_keeps_its_subnormal_numbers() -> ferrule_runtime::Result<()> {
+    let tiny = 2f32.powi(-100) * 2f32.powi(-30);
+    let g = Builder::new();
+    let weights = g.constant(Tensor::from_fn(DType::BF16, [64, 64], |_| 1024.0)?);
+    g.output("y", g.input("x", DType::BF16, [40, 64])?.matmul(weights)?)?;
+    let session = Session::new(g.finish(), [Arc::new(Cpu::new()?) as _], Options::default())?;
+    let outputs = session.run([("x", Tensor::from_fn(DType::BF16, [40, 64], |_| tiny)?)])?;
+    assert_eq!(outputs[0], Tensor::from_fn(DType::BF16, [40, 64], |_| tiny * 65536.0)?);
+    Ok(())
+}
+
+#[test]
 fn weights_take_half_the_memory_only_where_bf16_is_allowed() -> ferrule_runtime::Result<()> {
     let cpu = Cpu::with_options(CpuOptions { threads: Some(1), simd: Some(SimdLevel::best()) })?;
     // The model's type, the precision, and whether the matmul is then in `bf16`.
@@ -87,7 +99,8 @@ fn weights_take_half_the_memory_only_where_bf16_is_allowed() -> ferrule_runtime:
         (DType::F32, Precision::Auto, false),
         (DType::F32, Precision::Bf16, true),
         (DType::F16, Precision::Auto, false),
-        (DType::BF16, Precision::Auto, true),
+        (DType::BF16, Precision::Auto, false),
+        (DType::BF16, Precision::Bf16, true),
         (DType::BF16, Precision::F32, false),
     ];
     for (dtype, precision, is_rounded) in cases {
