@@ -27,6 +27,16 @@ pub fn flops(node: Node<'_>) -> Size {
     node.op().multiply_adds(&inputs, node.shape()) * 2
 }
 
+/// Whether a node does many FLOPs for each element of its result.
+pub fn is_compute_heavy(node: Node<'_>) -> bool {
+    matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. })
+}
+
+/// The bytes of a constant. Any other node counts as zero.
+pub fn weight_bytes(node: Node<'_>) -> f64 {
+    if let Op::Constant(tensor) = node.op() { tensor.bytes().len() as f64 } else { 0.0 }
+}
+
 impl Kernel {
     /// Its FLOPs, and the bytes of the distinct elements that it reads and writes.
     pub fn cost(&self, sizes: &Bindings) -> Result<(u64, u64)> {

@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | [`passes`] | Rewrite a graph: recognise composites, fold scales into weights, legalise for a backend |
 //! | [`partition`] | Give each node to the first backend that supports it |
+//! | [`placement`] | Decide where to cut a graph that several devices share |
 //! | [`schedule`] | Fuse nodes into kernels, choose layouts, and plan memory |
 //! | [`loops`] | Rewrite the body of a loop of known count, so that a device runs all its passes alone |
 //! | [`cost`] | Count the FLOPs and bytes of a node or a kernel |
@@ -34,6 +35,7 @@ pub mod cost;
 pub mod loops;
 pub mod partition;
 pub mod passes;
+pub mod placement;
 mod recorder;
 pub mod schedule;
 

@@ -3,7 +3,8 @@
 //! A node goes to the first backend that supports it, and into the earliest part of that backend that comes after
 //! its inputs, so independent fallbacks share one round trip. Weights, and views of them, belong to no part: each
 //! part that reads one makes its own, if its backend can. A control-flow node is a part by itself, and all that follows
-//! it in the graph runs after it, since it may use the symbols that it binds.
+//! it in the graph runs after it, since it may use the symbols that it binds. A node that communicates is a part by itself
+//! too. It runs as soon as its inputs are there, since another device waits for it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -39,8 +40,11 @@ pub enum Runner {
     Backend(usize),
     /// The runtime, which runs this control-flow node.
     ControlFlow(Value),
+    /// The runtime, which has this node communicate.
+    Communication(Value),
 }
 
+#[derive(Clone)]
 enum Place {
     Input,
     /// A weight or a view of one, with the backends that can make it: at least one.
@@ -60,25 +64,29 @@ struct Partitioner<'a> {
 }
 
 /// The parts in running order: at least one. Every output of the graph is an input of it or an output of a part.
-pub fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Target]) -> Result<Vec<Subgraph>> {
+pub fn partition<'a>(
+    graph: &'a Graph,
+    backends: &'a [&'a dyn Target],
+    communicates: impl Fn(Node<'_>) -> bool,
+) -> Result<Vec<Subgraph>> {
     let mut partition = Partitioner {
         backends,
         parts: Vec::new(),
         open: vec![Vec::new(); backends.len()],
-        places: Vec::new(),
+        places: vec![Place::Input; graph.len()],
         exported: HashMap::new(),
         refused: Vec::new(),
     };
     let is_weight = weights(graph);
-    for node in graph.nodes() {
-        let place = match node.op() {
+    for node in running_order(graph, &communicates) {
+        partition.places[node.index()] = match node.op() {
             Op::Input => Place::Input,
-            op if op.is_control_flow() => Place::Part(partition.control_flow(node)),
+            op if op.is_control_flow() => Place::Part(partition.alone(node, Runner::ControlFlow(node.value()))),
+            _ if communicates(node) => Place::Part(partition.alone(node, Runner::Communication(node.value()))),
             _ => {
                 partition.constant(node, is_weight[node.index()]).unwrap_or_else(|| Place::Part(partition.assign(node)))
             }
         };
-        partition.places.push(place);
     }
     for (_, node) in graph.outputs() {
         partition.export(node);
@@ -87,6 +95,17 @@ pub fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Target]) -> Result
         partition.part_for(0, 0);
     }
     if partition.refused.is_empty() { Ok(partition.parts) } else { Err(partition.refusal()) }
+}
+
+/// The nodes, with each that communicates moved up to the last of its inputs.
+fn running_order(graph: &Graph, communicates: impl Fn(Node<'_>) -> bool) -> Vec<Node<'_>> {
+    let mut positions: Vec<usize> = (0..graph.len()).collect();
+    for node in graph.nodes().filter(|&node| communicates(node)) {
+        positions[node.index()] = node.inputs().map(|input| positions[input.index()]).max().unwrap_or(0);
+    }
+    let mut order: Vec<_> = graph.nodes().collect();
+    order.sort_by_key(|node| positions[node.index()]);
+    order
 }
 
 impl<'a> Partitioner<'a> {
@@ -133,13 +152,14 @@ impl<'a> Partitioner<'a> {
         part
     }
 
-    fn control_flow(&mut self, node: Node<'a>) -> usize {
+    /// Makes a node a part by itself, after all others so far.
+    fn alone(&mut self, node: Node<'a>, runner: Runner) -> usize {
         for input in node.inputs() {
             self.export(input);
         }
         let inputs = node.inputs().map(Node::value).collect();
         let outputs = [node.value()].into();
-        self.parts.push(Subgraph { runner: Runner::ControlFlow(node.value()), inputs, outputs });
+        self.parts.push(Subgraph { runner, inputs, outputs });
         for open in &mut self.open {
             open.clear();
         }

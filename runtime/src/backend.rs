@@ -8,6 +8,9 @@
 //! allocates, has idle memory freed before it gives up on an allocation, and checks for an interrupt wherever a run
 //! can stop.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use ferrule_graph::tensor_core::Layout;
 use ferrule_graph::{Bindings, DType, Graph, Node, Shape, Tensor};
 
@@ -16,7 +19,7 @@ use crate::tune::Tunable;
 use crate::{Data, DeviceInfo, Error, Event, KernelInfo, Memory, Options, Partition, PartitionProfile, Result};
 
 /// A device that runs graphs.
-pub trait Backend: Send + Sync {
+pub trait Backend: Any + Send + Sync {
     /// Describes the device.
     fn device(&self) -> DeviceInfo;
 
@@ -47,6 +50,22 @@ pub trait Backend: Send + Sync {
         self.upload(&from.to_host()?.select(part)?)
     }
 
+    /// This device for plans that run one after another, and so can share their scratch memory. Lanes with different numbers
+    /// may run at the same time, each on a queue of its own. `None` if the device itself serves as well.
+    fn lane(&self, _number: usize) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// A way to `receiver` for this device's tensors, if there is one that is quicker than a download.
+    fn link_to(&self, _receiver: &dyn Backend) -> Result<Option<Box<dyn DeviceLink>>> {
+        Ok(None)
+    }
+
+    /// Opens further devices for the weights that do not fit this one. It is asked only when there are such weights.
+    fn spares(&self) -> Vec<Arc<dyn Backend>> {
+        Vec::new()
+    }
+
     /// Whether work that has run out of memory may be tried again, once the runtime has freed some.
     fn can_retry(&self) -> bool {
         true
@@ -70,6 +89,15 @@ pub trait Backend: Send + Sync {
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>>;
 }
 
+/// Carries tensors from one device to another.
+pub trait DeviceLink: Send + Sync {
+    /// How it does that, in a few words.
+    fn description(&self) -> &str;
+
+    /// The same elements, as an input for the receiver's plans. It does not wait for the work that computes them.
+    fn send(&self, data: &Data) -> Result<Data>;
+}
+
 /// A compiled graph, shared by all callers.
 pub trait Executable: Send + Sync {
     /// The steps of a run, in order.
@@ -82,6 +110,12 @@ pub trait Executable: Send + Sync {
     /// The runtime then keeps KV caches with spare capacity, and binds the symbols that say so.
     fn updates(&self) -> &[Updates] {
         &[]
+    }
+
+    /// Whether its plans hand their calls on to a [`BackendList`](crate::BackendList). That decides about updates itself, so
+    /// they get KV caches as they are, and in [`Call::replaces`] every input that the caller gives up.
+    fn delegates(&self) -> bool {
+        false
     }
 
     /// If it delegates its work to other devices, what each of those runs.

@@ -4,8 +4,10 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use ferrule_graph::tensor_core::Layout;
 use ferrule_graph::{Argument, DType, Shape, Tensor};
 
+use crate::session::CacheView;
 use crate::{Error, Result};
 
 /// A tensor in a device's memory, which it keeps alive. A backend implements it for a type of its own.
@@ -18,6 +20,10 @@ pub trait DeviceTensor: Any + Send + Sync {
     fn shape(&self) -> &Shape;
     /// Copies it to the host.
     fn download(&self) -> Result<Tensor>;
+    /// What [`Data::resized`] gives, if that can be made without leaving the device.
+    fn resized(&self, _axis: usize, _len: usize) -> Result<Option<Data>> {
+        Ok(None)
+    }
 }
 
 /// An input or output of a call. Clones share the elements.
@@ -73,6 +79,35 @@ impl Data {
         match self {
             Self::Host(tensor) => Ok(tensor.clone()),
             Self::Device(tensor) => tensor.download(),
+        }
+    }
+
+    /// The tensor with `len` positions along `axis`: its own first ones, and then zeros. It stays on its device if it can.
+    pub fn resized(&self, axis: usize, len: usize) -> Result<Self> {
+        let Some(&old_len) = self.shape().get(axis) else {
+            return Err(Error::Input(format!("a tensor of shape {} has no axis {axis}", self.shape())));
+        };
+        if let Self::Device(tensor) = self
+            && let Some(resized) = tensor.resized(axis, len)?
+        {
+            return Ok(resized);
+        }
+        let tensor = self.to_host()?;
+        if len <= old_len {
+            return Ok(tensor.select(&Layout::dense(tensor.shape()).slice(axis, 0, len, 1))?.into());
+        }
+        let mut added = tensor.shape().clone();
+        added[axis] = len - old_len;
+        let zeros = Tensor::zeros(tensor.dtype(), added)?;
+        Ok(Tensor::concat(&[tensor, zeros], axis as i64)?.into())
+    }
+
+    /// Whether its holder may give it up to be [overwritten](crate::Call::replaces). A backend copies a host tensor first. A
+    /// clone, or another view of a KV cache, may hold the memory of a device tensor.
+    pub fn can_be_donated(&self) -> bool {
+        match self {
+            Self::Host(_) => true,
+            Self::Device(tensor) => Arc::strong_count(tensor) == 1 && self.downcast::<CacheView>().is_none(),
         }
     }
 

@@ -23,6 +23,7 @@
 
 mod backend;
 pub mod cache;
+mod communication;
 mod data;
 mod device;
 pub mod dump;
@@ -44,7 +45,8 @@ pub use ferrule_graph as graph;
 pub use ferrule_graph::tensor_core;
 pub use ferrule_graph::tensor_core::limits::{Budget, Interrupt};
 
-pub use backend::{Backend, Call, Executable, Passes, Plan, PlanStats};
+pub use backend::{Backend, Call, DeviceLink, Executable, Passes, Plan, PlanStats};
+pub use communication::Communication;
 pub use data::{Data, DeviceTensor};
 pub use device::{DeviceInfo, DeviceKind, Memory};
 pub use error::{Error, ErrorKind, Result};
@@ -52,5 +54,5 @@ pub use eval::{Backends, eval, eval_many};
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, PartitionProfile, Profile};
 pub use reference::Reference;
-pub use session::{Outputs, Partition, Report, Session, State, Stream, Submission};
+pub use session::{BackendList, Outputs, Partition, Report, Session, State, Stream, Submission};
 pub use weights::{WeightId, WeightStore};

@@ -67,7 +67,7 @@ impl Default for Options {
 
 impl Options {
     /// Does `work` within the budget, the timeout and the interrupt.
-    pub(crate) fn limit<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn limit<T>(&self, work: impl FnOnce() -> T) -> T {
         let timeout = self.timeout.map(Interrupt::after);
         let watched = || watch(timeout.as_ref(), || watch(self.interrupt.as_ref(), work));
         match &self.budget {

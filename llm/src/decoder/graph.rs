@@ -143,7 +143,6 @@ pub(super) fn step_inputs(embeddings: &StoredTensor, rows: &[StepRow<'_>], all: 
 }
 
 /// The form of an input that holds all sequences' keys, values or recurrent states.
-#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Pool {
     pub(super) dtype: DType,
     /// With 0 along `axis`.
@@ -170,19 +169,5 @@ impl Pool {
         let mut shape = self.shape.clone();
         shape[self.axis] = len;
         Ok(Tensor::zeros(self.dtype, shape)?)
-    }
-
-    /// The graph that appends as many zeros to `old` as the length of `added` says.
-    pub(super) fn growth(&self) -> Result<Graph> {
-        let g = Builder::new();
-        let mut shape: Vec<Size> = self.shape.iter().map(Size::from).collect();
-        shape[self.axis] = g.symbol("old");
-        let added = g.symbol("added");
-        let old = g.input("old", self.dtype, &shape)?;
-        g.input("added", DType::I32, shape![added, 0])?;
-        let mut padding = vec![(Size::ZERO, Size::ZERO); shape.len()];
-        padding[self.axis].1 = added;
-        g.output("new", old.pad(&padding, 0)?)?;
-        Ok(g.finish())
     }
 }

@@ -3,11 +3,10 @@
 //! A sequence that has ended is kept until its pages are needed, so that the next turn of a conversation reads only what is
 //! new. Recurrent state cannot be cut back, so with such layers only a whole earlier sequence is taken over.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use ferrule_nn::CACHE_TIES;
-use ferrule_runtime::graph::{DType, Tensor};
 use ferrule_runtime::{Backend, Data, Options, Result, Session, Stream};
 
 use super::graph::{LIKELIEST, LOGITS, Pool, StepRow, step_inputs};
@@ -31,7 +30,6 @@ pub(crate) struct PagedDecoder {
     /// that is the one for such steps.
     other: Option<(Stream, bool)>,
     pools: Vec<(String, Pool)>,
-    growth: HashMap<Pool, Session>,
     options: Options,
     pages: Pages,
     /// The rows of the recurrent states.
@@ -71,7 +69,6 @@ impl PagedDecoder {
             stream: general,
             other: if is_recurrent { Some((stream(true)?, true)) } else { None },
             pools,
-            growth: HashMap::new(),
             options,
             pages: Pages::new(),
             rows: 0,
@@ -96,7 +93,7 @@ impl PagedDecoder {
         if self.pages.free() < pages {
             let count = self.pages.count();
             let wanted = (count + pages - self.pages.free()).max(count + count / 2).max(MIN_PAGES);
-            self.grow(false, wanted * PAGE)?;
+            self.options.clone().limit(|| self.grow(false, wanted * PAGE))?;
             self.pages.grow_to(wanted);
         }
         Ok(())
@@ -111,7 +108,7 @@ impl PagedDecoder {
             }
             if !self.forget_oldest() {
                 let rows = self.rows + 1 + self.rows / 2;
-                self.grow(true, rows)?;
+                self.options.clone().limit(|| self.grow(true, rows))?;
                 self.rows = rows;
             }
         }
@@ -122,15 +119,9 @@ impl PagedDecoder {
         for (name, pool) in self.pools.iter().filter(|(_, pool)| pool.is_recurrent == is_recurrent) {
             let held = self.stream.state().find(|(own, _)| own == name).and_then(|(_, value)| value.cloned());
             let old = held.map_or_else(|| pool.zeros(0).map(Data::from), Ok)?;
-            if !self.growth.contains_key(pool) {
-                let backends = self.stream.session().backends().to_vec();
-                self.growth.insert(pool.clone(), Session::new(pool.growth()?, backends, self.options.clone())?);
-            }
             // After a failure, some pools may be longer than the others.
-            let len = len.max(old.shape()[pool.axis]);
-            let added = Tensor::zeros(DType::I32, [len - old.shape()[pool.axis], 0])?;
-            let new = self.growth[pool].run_keeping([("old", old), ("added", added.into())], &["new"])?;
-            self.stream.replace(name, Some(new["new"].clone()))?;
+            let new = old.resized(pool.axis, len.max(old.shape()[pool.axis]))?;
+            self.stream.replace(name, Some(new))?;
         }
         Ok(())
     }

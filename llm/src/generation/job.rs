@@ -49,7 +49,7 @@ impl Job {
             sequence: None,
             read: 0,
             max_tokens: max_tokens.unwrap_or(usize::MAX),
-            random: sampling.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            random: fastrand::Rng::with_seed(sampling.seed.unwrap_or_default()),
             sampling,
             ends: tokenizer.filter(|_| !ignores_end).map_or(Vec::new(), |tokenizer| tokenizer.end_tokens().to_vec()),
             constraint,

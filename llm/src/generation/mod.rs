@@ -131,7 +131,7 @@ impl LanguageModel {
     }
 
     /// Adds a request, which joins the others in the next step.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
         self.check_fits(&request.prompt, 1)?;
         if !request.stop.is_empty() {
             self.tokenizer()?;
@@ -143,6 +143,10 @@ impl LanguageModel {
                 self.grammars = Some(Grammars::new(&*self.tokenizer()?, self.vocabulary.ok_or_else(unknown)?)?);
             }
             constraint = self.grammars.as_ref().map(|grammars| grammars.constraint(schema)).transpose()?;
+        }
+        if request.sampling.seed.is_none() {
+            // Processes that share the model must draw the same tokens.
+            request.sampling.seed = Some(self.session().backends()[0].fresh_seed()?);
         }
         self.submitted += 1;
         let id = RequestId(self.submitted);

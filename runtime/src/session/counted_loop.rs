@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferrule_compiler::loops::{CountedBody, LoopResult};
+use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::tensor_core::HostBuffer;
 use ferrule_graph::tensor_core::limits::{self, Idle};
 use ferrule_graph::tensor_core::sync::Mutex;
@@ -59,7 +60,7 @@ impl CountedLoop {
         let Some(mut body) = CountedBody::new(&original, carried) else { return Ok(None) };
         original.check_unchanged()?;
         let backend = backends[0].clone();
-        let (graph, dump) = prepare_dumping(&body.graph, backends, options)?;
+        let (graph, dump) = prepare_dumping(&body.graph, CANONICAL, backends, options)?;
         let is_supported = |node: Node<'_>| matches!(node.op(), Op::Input | Op::Constant(_)) || backend.supports(node);
         if graph.nodes().any(|node| node.has_strings() || !is_supported(node)) {
             return Ok(None);

@@ -17,7 +17,7 @@ const MIN_GROWTH_BYTES: usize = 256 << 10;
 const MAX_MIN_GROWTH: usize = 256;
 
 /// The first positions of a buffer along one axis.
-pub(super) struct CacheView {
+pub(crate) struct CacheView {
     pub(super) storage: Arc<CacheStorage>,
     shape: Shape,
 }
@@ -82,7 +82,14 @@ impl DeviceTensor for CacheView {
 
     fn download(&self) -> Result<Tensor> {
         let _while_it_is_read = self.storage.in_use.lock()?;
-        prefix(&self.storage.buffer.to_host()?, self.storage.axis, self.shape[self.storage.axis])
+        let buffer = self.storage.buffer.to_host()?;
+        let axis = self.storage.axis;
+        Ok(buffer.select(&Layout::dense(buffer.shape()).slice(axis, 0, self.shape[axis], 1))?)
+    }
+
+    fn resized(&self, axis: usize, len: usize) -> Result<Option<Data>> {
+        let is_shorter_view = axis == self.storage.axis && len <= self.shape[axis];
+        Ok(if is_shorter_view { Some(self.storage.view(len)) } else { None })
     }
 }
 
@@ -93,18 +100,6 @@ impl Drop for CacheView {
             lengths.swap_remove(position);
         }
     }
-}
-
-/// The first `len` positions of `data` along `axis`. A cache stays where it is.
-pub(super) fn truncated(data: &Data, axis: usize, len: usize) -> Result<Data> {
-    match data.downcast::<CacheView>() {
-        Some(view) if view.storage.axis == axis => Ok(view.storage.view(len)),
-        _ => prefix(&data.to_host()?, axis, len).map(Data::Host),
-    }
-}
-
-fn prefix(tensor: &Tensor, axis: usize, len: usize) -> Result<Tensor> {
-    Ok(tensor.select(&Layout::dense(tensor.shape()).slice(axis, 0, len, 1))?)
 }
 
 /// The capacity for `len` positions of `position_bytes` each. It is up to a half more, so that all moves together cost

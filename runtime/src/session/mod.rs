@@ -1,11 +1,13 @@
 //! Sessions: a model, compiled for some backends, serving calls.
 
 mod arguments;
+mod backend_list;
 mod control_flow;
 mod counted_loop;
 mod example;
 mod kv_cache;
 mod lru;
+mod offload;
 mod outputs;
 mod plans;
 mod prepare;
@@ -14,6 +16,7 @@ mod random;
 mod report;
 mod segment;
 mod state;
+mod steps;
 mod stream;
 mod updates;
 mod variant;
@@ -26,6 +29,8 @@ use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::{Mutex, WorkLock};
 use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
+pub use backend_list::BackendList;
+pub(crate) use kv_cache::CacheView;
 pub use outputs::Outputs;
 pub(crate) use prepare::prepare;
 use queued::Delivery;
@@ -39,7 +44,7 @@ pub(crate) use variant::Variant;
 use self::arguments::{Arguments, Interface, PortKey};
 use self::example::ExampleRunner;
 use self::lru::Lru;
-use self::queued::InFlight;
+use self::queued::Queue;
 use self::random::{LazyRandomState, RANDOM_STATE, RandomCallCounter};
 use self::segment::Profiling;
 use self::variant::Outcome;
@@ -82,8 +87,8 @@ struct RunOptions<'a> {
     /// The input whose memory that output may take.
     replaces: &'a dyn Fn(&str) -> Option<PortKey>,
     donation: Donation,
-    /// Where to leave the last segment, if the call is not to wait for it.
-    queue: Option<&'a mut Option<InFlight>>,
+    /// Where to leave the last segments, if the call is not to wait for them.
+    queue: Option<&'a mut Queue>,
     /// The caller's memory for some outputs.
     buffers: Vec<(&'a str, &'a mut [u8])>,
     profiling: Profiling<'a>,
@@ -103,7 +108,8 @@ impl Default for RunOptions<'_> {
 }
 
 impl Session {
-    /// Compiles `source` for `backends`: each node goes to the first one that runs it.
+    /// Compiles `source` for `backends`: each node goes to the first one that runs it. If the weights do not fit that one,
+    /// the others take the rest, and a warning is logged.
     ///
     /// A model whose form depends on its inputs is compiled in its first call instead.
     pub fn new(
@@ -222,7 +228,7 @@ impl Session {
             let overwrites = donates && run_options.donation != Donation::Slots;
             let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: run_options.donation };
             let delivery = match run_options.queue.as_deref_mut() {
-                Some(slot) => Delivery::Queue(slot),
+                Some(queue) => Delivery::Queue(queue),
                 None => compiled.delivery(&mut run_options.buffers),
             };
             match compiled.variant.run(&inputs, sizes, binding, delivery, run_options.profiling.as_deref_mut()) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_compiler::partition::Target;
-use ferrule_compiler::passes::{CANONICAL, Pass, legalize, lower_storage_types};
+use ferrule_compiler::passes::{Pass, legalize, lower_storage_types};
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
@@ -32,6 +32,7 @@ fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Result<()> {
 /// Like [`prepare`], and writes each stage to the folder for dumps, if the options have one.
 pub(super) fn prepare_dumping(
     source: &Graph,
+    passes: &[Pass],
     backends: &[Arc<dyn Backend>],
     options: &Options,
 ) -> crate::Result<(Graph, Option<dump::Folder>)> {
@@ -45,7 +46,7 @@ pub(super) fn prepare_dumping(
     };
     dump_graph("source", source);
     check_precision(source, &*backends[0])?;
-    let graph = prepare(source, CANONICAL, backends, options, &mut |pass, result| {
+    let graph = prepare(source, passes, backends, options, &mut |pass, result| {
         if let Ok(graph) = result {
             dump_graph(pass, graph);
         }

@@ -1,6 +1,6 @@
 //! Calls that do not wait for the device, and calls that write to the caller's memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use ferrule_graph::Shape;
@@ -11,6 +11,10 @@ use super::random::LazyRandomState;
 use crate::data::Delivered;
 use crate::{Data, Error, Outputs, Result, Session};
 
+/// The host runs ahead of a device by at most so many segments, or so many bytes of their outputs, which they keep alive.
+const MAX_QUEUED_RUNS: usize = 16;
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+
 /// How the last segment of a call hands over its results.
 #[derive(Default)]
 pub(crate) enum Delivery<'a> {
@@ -18,27 +22,58 @@ pub(crate) enum Delivery<'a> {
     #[default]
     Return,
     /// It is submitted, and left here.
-    Queue(&'a mut Option<InFlight>),
+    Queue(&'a mut Queue),
     /// It may write each output to the buffer at its position.
     Buffers(Vec<Option<&'a mut [u8]>>),
 }
 
 /// A plan whose run is in its device's queue. It is idle again once that has ended.
-pub(crate) struct InFlight {
-    pub(super) bound: Option<BoundPlan>,
+pub(super) struct InFlight {
+    pub(super) bound: BoundPlan,
     pub(super) idle: Arc<IdlePlans>,
+    pub(super) output_bytes: usize,
 }
 
-impl InFlight {
-    fn wait(&mut self) -> Result<()> {
-        let Some(mut bound) = self.bound.take() else { return Ok(()) };
+/// The runs of one call that have not been waited for, the oldest first. Dropping it waits too.
+#[derive(Default)]
+pub(crate) struct Queue(VecDeque<InFlight>);
+
+impl Queue {
+    pub(super) fn push(&mut self, run: InFlight) {
+        self.0.push_back(run);
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.0.iter().all(|run| run.bound.plan.is_done())
+    }
+
+    /// Waits for all runs, and gives the first error.
+    pub(super) fn wait(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while !self.0.is_empty() {
+            outcome = outcome.and(self.wait_for_oldest());
+        }
+        outcome
+    }
+
+    /// Waits until there is room for another run. The latest is left, so that the device stays busy.
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        let bytes = |runs: &VecDeque<InFlight>| runs.iter().map(|run| run.output_bytes).sum::<usize>();
+        while self.0.len() > 1 && (self.0.len() >= MAX_QUEUED_RUNS || bytes(&self.0) > MAX_QUEUED_BYTES) {
+            self.wait_for_oldest()?;
+        }
+        Ok(())
+    }
+
+    fn wait_for_oldest(&mut self) -> Result<()> {
+        let Some(InFlight { mut bound, idle, .. }) = self.0.pop_front() else { return Ok(()) };
         let outcome = bound.plan.wait();
-        self.idle.insert(bound);
+        idle.insert(bound);
         outcome
     }
 }
 
-impl Drop for InFlight {
+impl Drop for Queue {
     fn drop(&mut self) {
         let _nobody_asks = self.wait();
     }
@@ -49,7 +84,7 @@ impl Drop for InFlight {
 #[must_use = "only `wait` tells whether the call succeeds"]
 pub struct Submission {
     outputs: Outputs<Data>,
-    in_flight: Option<InFlight>,
+    queue: Queue,
 }
 
 impl Submission {
@@ -60,14 +95,12 @@ impl Submission {
 
     /// Whether the call has ended.
     pub fn is_done(&self) -> bool {
-        self.in_flight.iter().flat_map(|own| &own.bound).all(|bound| bound.plan.is_done())
+        self.queue.is_done()
     }
 
     /// Waits for the call to end.
     pub fn wait(mut self) -> Result<Outputs<Data>> {
-        if let Some(in_flight) = &mut self.in_flight {
-            in_flight.wait()?;
-        }
+        self.queue.wait()?;
         Ok(self.outputs)
     }
 }
@@ -95,10 +128,10 @@ impl Session {
     /// ```
     pub fn submit(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Submission> {
         let arguments = self.interface.arrange(inputs)?;
-        let mut in_flight = None;
-        let run_options = RunOptions { keep: &|_| true, queue: Some(&mut in_flight), ..RunOptions::default() };
+        let mut queue = Queue::default();
+        let run_options = RunOptions { keep: &|_| true, queue: Some(&mut queue), ..RunOptions::default() };
         let outputs = self.limited(|| self.call(&arguments, run_options))?;
-        Ok(Submission { outputs, in_flight })
+        Ok(Submission { outputs, queue })
     }
 
     /// The shapes that the outputs will have for these inputs, to size the buffers of [`run_into`](Self::run_into).

@@ -9,7 +9,7 @@ use ferrule_graph::tensor_core::sync::Mutex;
 use ferrule_graph::{Bindings, Graph, Node, Op, Size};
 
 use super::plans::{BoundPlan, IdlePlans};
-use super::queued::{Delivery, InFlight};
+use super::queued::{Delivery, InFlight, Queue};
 use super::updates::{PlannedRun, open_caches};
 use crate::tune::{Choices, Tuner};
 use crate::{
@@ -99,7 +99,7 @@ impl Segment {
     ) -> Result<Vec<Data>> {
         let (buffers, queue) = match delivery {
             Delivery::Return => (Vec::new(), None),
-            Delivery::Queue(slot) => (Vec::new(), Some(slot)),
+            Delivery::Queue(queue) => (Vec::new(), Some(queue)),
             Delivery::Buffers(buffers) => (buffers, None),
         };
         let is_queued = queue.is_some();
@@ -151,12 +151,13 @@ impl Segment {
         inputs: &[Data],
         sizes: &Bindings,
         binding: OutputBinding<'_>,
-        queue: Option<&mut Option<InFlight>>,
+        queue: Option<&mut Queue>,
         work: impl FnOnce(&mut dyn Plan, Call<'_>) -> Result<Vec<Data>>,
     ) -> Result<Vec<Data>> {
         let updates = self.executable.updates();
         let mut buffers = inputs.to_vec();
-        let storages = open_caches(updates, &mut buffers, &*self.backend)?;
+        let delegates = self.executable.delegates();
+        let storages = if delegates { Vec::new() } else { open_caches(updates, &mut buffers, &*self.backend)? };
         // All threads lock in the order of the addresses, so that none waits for another in a circle.
         let mut distinct: Vec<_> = storages.iter().flatten().collect();
         distinct.sort_by_key(|storage| Arc::as_ptr(storage));
@@ -166,14 +167,28 @@ impl Segment {
         let sizes = sizes.restricted_to(&self.symbols);
         let run = PlannedRun::new(updates, (buffers, &storages), sizes, binding, &self.may_grow)?;
         let mut bound = self.plan(&run)?;
-        let call = Call { keep: binding.keep, replaces: &run.replaces, ..Call::new(&run.inputs) };
-        let outputs = work(&mut *bound.plan, call);
-        match queue {
-            Some(slot) if outputs.is_ok() => *slot = Some(InFlight { bound: Some(bound), idle: self.idle.clone() }),
+        let replaces = if delegates { binding.replaces } else { &run.replaces };
+        let outputs = work(&mut *bound.plan, Call { keep: binding.keep, replaces, ..Call::new(&run.inputs) });
+        match (queue, &outputs) {
+            (Some(queue), Ok(outputs)) => {
+                let is_new = |(position, _): &(usize, &Data)| replaces.get(*position).is_none_or(Option::is_none);
+                let bytes = |(_, data): (usize, &Data)| data.shape().elements() * data.dtype().bytes();
+                let output_bytes = outputs.iter().enumerate().filter(is_new).map(bytes).sum();
+                queue.push(InFlight { bound, idle: self.idle.clone(), output_bytes });
+            }
             _ => self.idle.insert(bound),
         }
-        let mut outputs = outputs?;
+        let mut outputs = self.counted(outputs?, binding.keep.len())?;
         run.close_caches(&mut outputs);
+        Ok(outputs)
+    }
+
+    /// A plan's outputs, if there are as many as it owes.
+    fn counted(&self, outputs: Vec<Data>, expected: usize) -> Result<Vec<Data>> {
+        if outputs.len() != expected {
+            let reason = format!("gave {} outputs for {expected}", outputs.len());
+            return Err(Error::device(&self.partition.device.id, reason));
+        }
         Ok(outputs)
     }
 
@@ -193,10 +208,7 @@ impl Segment {
                 profile.splits.push(PartitionProfile { start: start + own.start, ..own });
             }
         }
-        match outputs? {
-            outputs if outputs.len() == keep.len() => Ok(outputs),
-            outputs => Err(Error::device(device, format!("gave {} outputs for {}", outputs.len(), keep.len()))),
-        }
+        self.counted(outputs?, keep.len())
     }
 
     fn plan(&self, run: &PlannedRun<'_>) -> Result<BoundPlan> {

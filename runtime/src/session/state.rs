@@ -1,12 +1,10 @@
 //! State: outputs that stay on the device as the next call's inputs. A [`Stream`](crate::Stream) is built on it too.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use ferrule_graph::Tensor;
 
 use super::arguments::PortKey;
-use super::kv_cache::CacheView;
 use super::segment::Profiling;
 use super::{Donation, RunOptions};
 use crate::{Data, Error, Outputs, Result, Session};
@@ -125,13 +123,7 @@ impl Session {
         for (position, Entry { input, output, value, .. }) in state.entries.iter().enumerate() {
             let Some(output) = output else { continue };
             self.interface.output(output)?;
-            // A clone of the state, another input, the caller or another view of a cache may hold the same memory.
-            let is_alone = match value {
-                Some(cache) if cache.downcast::<CacheView>().is_some() => false,
-                Some(Data::Device(tensor)) => Arc::strong_count(tensor) == 1,
-                Some(Data::Host(_)) => true,
-                None => false,
-            };
+            let is_alone = value.as_ref().is_some_and(Data::can_be_donated);
             let donated = is_alone.then_some(self.interface.input(input)?);
             tied.entry(output).or_insert(Tied { entries: Vec::new(), donated }).entries.push(position);
         }

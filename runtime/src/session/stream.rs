@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use super::Donation;
 use super::arguments::Interface;
-use super::kv_cache::truncated;
 use super::segment::Profiling;
 use crate::{Data, Error, Outputs, Profile, Result, Session, State};
 
@@ -117,7 +116,7 @@ impl Stream {
             let (value, axis) = grown.ok_or_else(|| refuse("it is no cache that steps have appended to"))?;
             let len = value.shape()[axis];
             let rest = len.checked_sub(positions).ok_or_else(|| refuse(&format!("it has only {len} positions")))?;
-            values.push(truncated(value, axis, rest)?);
+            values.push(value.resized(axis, rest)?);
         }
         for (entry, value) in self.state.entries.iter_mut().zip(values) {
             entry.value = Some(value);
