@@ -2,13 +2,12 @@
 
 #![allow(unsafe_code, reason = "arrays and tensors share their memory through NumPy's C interface")]
 
-use std::collections::BTreeMap;
 use std::ptr::null_mut;
 
 use bytes::{Bytes, BytesMut};
-use ferrule_api::graph::{self, Example, Graph, Signature, Source};
+use ferrule_api::runtime::Data;
 use ferrule_api::tensor_core::HostBuffer;
-use ferrule_api::{DType, Model, Tensor};
+use ferrule_api::{DType, Tensor, graph};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, npy_intp};
 use numpy::{PY_ARRAY_API, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -41,21 +40,28 @@ pub(crate) fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, Py
     MODULE.get_or_try_init(py, || py.import("ferrule._arrays").map(Bound::unbind))?.bind(py).getattr(name)
 }
 
+pub(crate) fn is_dense(array: &Bound<'_, PyUntypedArray>) -> bool {
+    array.is_c_contiguous() && array.is_aligned() && array.dtype().is_native_byteorder() != Some(false)
+}
+
+/// The address of the first element.
+pub(crate) fn start(array: &Bound<'_, PyUntypedArray>) -> *mut u8 {
+    // SAFETY: the object is an array.
+    unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
+}
+
 /// Converts an array-like to a tensor, which shares the memory of a dense array. Its owner may change that
 /// after the call, so whatever keeps the tensor for longer needs [`owned`]. Python's own numbers become `declared`.
 pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option<DType>) -> PyResult<Tensor> {
-    let is_dense = |array: &&Bound<'_, PyUntypedArray>| {
-        array.is_c_contiguous() && array.is_aligned() && array.dtype().is_native_byteorder() != Some(false)
-    };
     let copy;
-    let array = match value.cast::<PyUntypedArray>().ok().filter(is_dense) {
+    let array = match value.cast::<PyUntypedArray>().ok().filter(|array| is_dense(array)) {
         Some(array) => array,
         None => {
             let py = value.py();
             let declared = declared().map(|dtype| types::to_numpy(py, dtype)).transpose()?;
             copy = helper(py, "dense")?.call1((value, declared))?;
             let array = copy.cast()?;
-            if !is_dense(&array) {
+            if !is_dense(array) {
                 return Err(InputError::new_err("it cannot be made contiguous"));
             }
             array
@@ -70,9 +76,7 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
     if array.is_empty() {
         return Tensor::zeros(dtype, array.shape()).map_err(errors::of_call);
     }
-    // SAFETY: the object is an array.
-    let start = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
-    let elements = std::ptr::slice_from_raw_parts(start.cast_const().cast(), array.len() * descr.itemsize());
+    let elements = std::ptr::slice_from_raw_parts(start(array).cast_const(), array.len() * descr.itemsize());
     let bytes = Bytes::from_owner(ArrayBytes { _array: array.clone().unbind(), elements });
     // NumPy gives each element a byte of its own.
     let tensor = if dtype.bits() < 8 {
@@ -90,8 +94,16 @@ pub(crate) fn owned(tensor: Tensor) -> graph::Result<Tensor> {
     Ok(Tensor::from_bytes(dtype, shape, writable(tensor)?)?)
 }
 
+/// Likewise for a tensor that may be on a device, where nothing can change it.
+pub(crate) fn owned_data(data: Data) -> graph::Result<Data> {
+    match data {
+        Data::Host(tensor) => Ok(owned(tensor)?.into()),
+        on_device => Ok(on_device),
+    }
+}
+
 /// The tensor's memory, or a copy if something else shares it.
-fn writable(tensor: Tensor) -> graph::Result<BytesMut> {
+pub(crate) fn writable(tensor: Tensor) -> graph::Result<BytesMut> {
     tensor.into_bytes().try_into_mut().or_else(|shared| Ok(Bytes::from(HostBuffer::copy_of(&shared)?).into()))
 }
 
@@ -106,52 +118,42 @@ pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyA
     if let Ok(strings) = tensor.strings() {
         return helper(py, "of_strings")?.call1((strings.collect::<Vec<_>>(), &tensor.shape()[..]));
     }
-    let descr = types::to_numpy(py, tensor.dtype())?.clone();
-    let mut sizes: Vec<_> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
-    let tensor = if tensor.dtype().bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
+    let dtype = tensor.dtype();
+    let shape = tensor.shape().clone();
+    let tensor = if dtype.bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
     let mut bytes = writable(tensor).map_err(errors::of_call)?;
     let start = bytes.as_mut_ptr();
     let memory = Bound::new(py, Memory { _bytes: bytes })?;
-    // SAFETY: `start` has the elements of a dense array of this type and shape, and only the array will touch them. It
-    // takes over the references to `descr` and to `memory`, which keeps them alive.
+    // SAFETY: `memory` holds these elements, and only the array will touch them.
+    unsafe { view(start, dtype, &shape, true, memory.into_any()) }
+}
+
+/// An array over the memory at `start`.
+///
+/// # Safety
+/// For as long as `owner` lives, `start` must point to the elements of a dense array of this type and shape.
+pub(crate) unsafe fn view<'py>(
+    start: *mut u8,
+    dtype: DType,
+    shape: &[usize],
+    is_writable: bool,
+    owner: Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = owner.py();
+    let descr = types::to_numpy(py, dtype)?.clone();
+    let mut sizes: Vec<_> = shape.iter().map(|&size| size as npy_intp).collect();
+    let flags = if is_writable { NPY_ARRAY_WRITEABLE } else { 0 };
+    // SAFETY: the caller vouches for the elements. The array takes over the references to `descr` and to `owner`.
     unsafe {
         let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
         let descr = descr.into_dtype_ptr();
         let rank = sizes.len() as _;
         let sizes = sizes.as_mut_ptr();
         let strides = null_mut();
-        let array = PY_ARRAY_API.PyArray_NewFromDescr(
-            py,
-            class,
-            descr,
-            rank,
-            sizes,
-            strides,
-            start.cast(),
-            NPY_ARRAY_WRITEABLE,
-            null_mut(),
-        );
+        let array =
+            PY_ARRAY_API.PyArray_NewFromDescr(py, class, descr, rank, sizes, strides, start.cast(), flags, null_mut());
         let array = Bound::from_owned_ptr_or_err(py, array)?;
-        PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), memory.into_ptr());
+        PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr());
         Ok(array)
-    }
-}
-
-/// A model that sees only copies of its callers' arrays, since a variant keeps the inputs on which its graph depends.
-pub(crate) struct CopyingSource(pub(crate) Model);
-
-impl Source for CopyingSource {
-    fn signature(&self) -> Signature {
-        self.0.signature()
-    }
-
-    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
-        let copy = |(name, tensor): (&String, &Tensor)| Ok((name.clone(), owned(tensor.clone())?));
-        let example = example.map(|example| example.iter().map(copy).collect::<graph::Result<Example>>());
-        self.0.graph(example.transpose()?.as_ref())
-    }
-
-    fn tunings(&self) -> BTreeMap<String, String> {
-        self.0.tunings()
     }
 }

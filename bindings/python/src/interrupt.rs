@@ -40,6 +40,15 @@ pub(crate) fn timeout(seconds: f64) -> PyResult<Duration> {
     Err(InputError::new_err(format!("timeout must be a positive number of seconds, not {seconds}")))
 }
 
+/// What stops one call, for [`watched`].
+pub(crate) fn of_call(
+    cancel: Option<&Bound<'_, Interrupt>>,
+    seconds: Option<f64>,
+) -> PyResult<[Option<ferrule_api::Interrupt>; 2]> {
+    let deadline = seconds.map(timeout).transpose()?.map(ferrule_api::Interrupt::after);
+    Ok([deadline, cancel.map(|cancel| cancel.get().0.clone())])
+}
+
 /// Runs Python's signal handlers now and then, and says whether one has raised.
 fn has_raised() -> bool {
     if LAST_POLL.get().is_none_or(|last| last.elapsed() < POLL_INTERVAL) {

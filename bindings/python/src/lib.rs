@@ -4,12 +4,21 @@
 #![doc = include_str!("../README.md")]
 
 mod arrays;
+mod buffer;
+mod dlpack;
 mod errors;
+mod feeds;
+mod fork;
+mod gpu;
 mod interrupt;
 mod language_model;
+mod outputs;
 mod reports;
 mod session;
 mod settings;
+mod source;
+mod stream;
+mod targets;
 mod types;
 mod value;
 
@@ -17,10 +26,14 @@ mod value;
 mod _native {
     #[pymodule_export]
     use crate::{
+        buffer::Buffer,
+        gpu::Gpu,
         interrupt::Interrupt,
         language_model::{Generation, LanguageModel},
         reports::devices,
-        session::Session,
+        session::{Session, free_idle_memory, read_metadata},
+        stream::Stream,
+        types::{describe, element_type},
         value::Value,
     };
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ferrule_api::graph::{self, Dim, Origin};
 use ferrule_api::measure::{self, Breakdown, KernelTime};
-use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, Memory};
+use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, EventKind, Memory};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::types;
 
@@ -18,13 +19,15 @@ pub(crate) struct Device {
     features: Vec<String>,
     total_memory: Option<u64>,
     free_memory: Option<u64>,
+    is_discrete: bool,
 }
 
 impl Device {
     pub(crate) fn new((device, memory): (DeviceInfo, Memory)) -> Self {
         let DeviceInfo { id, name, kind, features, .. } = device;
         let is_gpu = matches!(kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
-        Self { id, name, is_gpu, features, total_memory: memory.total, free_memory: memory.free }
+        let is_discrete = kind == DeviceKind::DiscreteGpu;
+        Self { id, name, is_gpu, features, total_memory: memory.total, free_memory: memory.free, is_discrete }
     }
 }
 
@@ -130,4 +133,44 @@ impl From<Breakdown> for Profile {
             diagnosis: breakdown.diagnosis,
         }
     }
+}
+
+/// The name and the operator of each node.
+pub(crate) fn nodes(origins: &[Origin]) -> Vec<(String, String)> {
+    origins.iter().map(|origin| (origin.name().into(), origin.operator().into())).collect()
+}
+
+/// A kernel or a transfer. Times are in microseconds, from the start of its call.
+#[derive(IntoPyObject)]
+struct Event {
+    name: String,
+    device: String,
+    nodes: Vec<(String, String)>,
+    start: f64,
+    duration: f64,
+    flops: u64,
+    bytes: u64,
+}
+
+/// Appends the events of a profile, if one was taken.
+pub(crate) fn add_events(events: Option<&Bound<'_, PyList>>, profile: Option<runtime::Profile>) -> PyResult<()> {
+    let Some((events, profile)) = events.zip(profile) else { return Ok(()) };
+    for partition in profile.splits {
+        for event in partition.events {
+            let (name, nodes) = match event.kind {
+                EventKind::Kernel(kernel) => (kernel.name, nodes(&kernel.origins)),
+                transfer => (format!("{transfer:?}"), Vec::new()),
+            };
+            events.append(Event {
+                name,
+                device: partition.device.clone(),
+                nodes,
+                start: 1e6 * (partition.start + event.start).as_secs_f64(),
+                duration: 1e6 * event.duration.as_secs_f64(),
+                flops: event.flops,
+                bytes: event.bytes,
+            })?;
+        }
+    }
+    Ok(())
 }

@@ -1,125 +1,118 @@
-//! A compiled model, and the conversion of a call's inputs and outputs.
+//! A compiled model.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process;
-use std::sync::Arc;
 
 use ferrule_api::graph::Port;
-use ferrule_api::runtime::{Data, DeviceKind};
-use ferrule_api::{DType, Model, Outputs, measure};
-use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use ferrule_api::runtime::tune::Tunings;
+use ferrule_api::runtime::{Data, Profile};
+use ferrule_api::{Outputs, measure};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyDict, PyList, PyMapping, PyTuple};
+use pyo3::types::{PyDict, PyList};
 
-use crate::arrays::{self, CopyingSource};
-use crate::errors::{self, DeviceError, InputError};
+use crate::fork::Maker;
 use crate::interrupt::{self, Interrupt, interruptible, watched};
+use crate::outputs::{self, Form};
 use crate::reports::{self, Device};
 use crate::settings::Settings;
-use crate::value::Value;
+use crate::source::CopyingSource;
+use crate::stream::{self, Stream};
+use crate::targets::Targets;
+use crate::value::{self, Value};
+use crate::{errors, feeds};
 
 #[pyclass(frozen, module = "ferrule._native")]
 pub(crate) struct Session {
-    compiled: Arc<ferrule_api::Session>,
-    model: Model,
-    /// The process that made it. A forked child has none of its threads, and only a single CPU device works without
-    /// them.
-    process: u32,
-    survives_a_fork: bool,
+    compiled: ferrule_api::Session,
+    source: CopyingSource,
+    tunings: Tunings,
+    maker: Maker,
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if self.process != process::id() {
-            std::mem::forget(self.compiled.clone());
-        }
+        self.maker.leak_in_a_child(&self.compiled);
     }
 }
 
 #[pymethods]
 impl Session {
     #[new]
-    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+    fn new(py: Python<'_>, settings: Settings, cancel: Option<&Bound<'_, Interrupt>>) -> PyResult<Self> {
         let options = settings.options()?;
         let backends = py.detach(|| settings.backends())?;
-        interruptible(py, errors::of_model, || {
-            let model = settings.model()?;
-            let compiled = ferrule_api::Session::new(CopyingSource(model.clone()), backends, options)?;
-            let survives_a_fork = compiled.backends().iter().all(|backend| backend.device().kind == DeviceKind::Cpu);
-            Ok(Self { compiled: Arc::new(compiled), model, process: process::id(), survives_a_fork })
-        })
+        let interrupts = interrupt::of_call(cancel, None)?;
+        let tunings = options.tunings.clone();
+        let maker = Maker::of(&backends);
+        let open = || {
+            let source = CopyingSource::new(settings.model()?);
+            let compiled = ferrule_api::Session::new(source.clone(), backends, options)?;
+            Ok(Self { compiled, source, tunings, maker })
+        };
+        interruptible(py, errors::of_model, || watched(&interrupts, open))
     }
 
     /// Gives the outputs called `names`, or all if there are none. Those in `keep` stay on the device.
+    ///
+    /// With `buffers`, the others are buffers and not arrays, and each that it has a buffer for goes there and gives `None`.
+    /// `events` gains those of a profile.
+    #[allow(clippy::too_many_arguments, reason = "they are Python's")]
     fn run<'py>(
         &self,
         names: Vec<PyBackedStr>,
         feeds: &Bound<'py, PyDict>,
         keep: Vec<PyBackedStr>,
+        buffers: Option<&Bound<'py, PyDict>>,
         cancel: Option<&Bound<'py, Interrupt>>,
         timeout: Option<f64>,
+        events: Option<&Bound<'py, PyList>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        self.check_process()?;
+        self.maker.check()?;
         let py = feeds.py();
-        let ports = &self.compiled.signature().outputs;
-        let inputs = self.inputs(feeds)?;
-        let wanted: Vec<&Port> = if names.is_empty() {
-            ports.iter().collect()
-        } else {
-            names.iter().map(|name| self.output(name)).collect::<PyResult<_>>()?
+        let signature = self.compiled.signature();
+        let inputs = feeds::inputs(signature, feeds)?;
+        let wanted = outputs::select(signature, &names)?;
+        let is_profiled = events.is_some();
+        let targets = match buffers {
+            Some(buffers) => Targets::new(buffers, &wanted, &inputs, keep.is_empty() && !is_profiled)?,
+            None => Targets::default(),
         };
         // Outputs that were not asked for need not be downloaded.
-        let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !contains(&names, &port.name));
-        let on_device: Vec<_> = keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)).collect();
-        let deadline = timeout.map(interrupt::timeout).transpose()?.map(ferrule_api::Interrupt::after);
-        let interrupts = [deadline, cancel.map(|cancel| cancel.get().0.clone())];
-        let results = interruptible(py, errors::of_call, || {
-            let inputs = inputs.iter().map(|(name, data)| (name, data.clone()));
-            let outputs = watched(&interrupts, || self.compiled.run_keeping(inputs, &on_device))?;
-            wanted
-                .iter()
-                .map(|port| tensors_of(port, &outputs, contains(&keep, &port.name)))
-                .collect::<Result<Vec<_>, _>>()
+        let is_unwanted = |port: &&Port| !names.is_empty() && !port.sequence && !contains(&names, &port.name);
+        let unwanted = signature.outputs.iter().filter(is_unwanted).map(|port| &*port.name);
+        let on_device: Vec<_> = keep.iter().map(|name| &**name).chain(unwanted).collect();
+        let interrupts = interrupt::of_call(cancel, timeout)?;
+        let (mut results, profile) = interruptible(py, errors::of_call, || {
+            let (outputs, profile) =
+                watched(&interrupts, || self.call(inputs.clone(), &on_device, &targets, is_profiled))?;
+            let stays = |port: &Port| contains(&keep, &port.name) || targets.is_direct(&port.name);
+            let tensors = wanted.iter().map(|port| outputs::tensors_of(port, &outputs, stays(port)));
+            Ok((tensors.collect::<Result<Vec<_>, _>>()?, profile))
         })?;
+        reports::add_events(events, profile)?;
+        targets.fill(&wanted, &mut results)?;
 
-        let to_python = |(port, mut tensors): (&&Port, Vec<Data>)| {
-            let convert = |data: Data| match data {
-                Data::Host(tensor) if !contains(&keep, &port.name) => {
-                    let array = arrays::to_array(py, tensor)?;
-                    let Some(keys) = &port.keys else { return Ok(array) };
-                    arrays::helper(py, "maps")?.call1((array, arrays::to_array(py, keys.clone())?))
-                }
-                kept => Value::new(kept)?.into_bound_py_any(py),
-            };
-            if port.sequence && !(port.optional && tensors.is_empty()) {
-                tensors.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
-            } else {
-                tensors.pop().map(convert).transpose()?.into_bound_py_any(py)
-            }
+        let on_host = if buffers.is_some() { Form::Buffer } else { Form::Array };
+        let to_python = |(port, tensors): (&&Port, Vec<Data>)| {
+            let form = if contains(&keep, &port.name) { Form::Value(self.maker) } else { on_host };
+            outputs::to_python(py, port, tensors, form)
         };
         wanted.iter().zip(results).map(to_python).collect()
     }
 
+    fn stream(&self, ties: Vec<(String, String)>, keep: Vec<String>) -> PyResult<Stream> {
+        self.maker.check()?;
+        Stream::new(&self.compiled, &ties, keep, self.maker).map_err(errors::of_call)
+    }
+
     fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Value> {
-        self.check_process()?;
-        let tensor = arrays::borrow(array, || None)?;
-        // The runtime unpacks storage types on the host, and strings stay there.
-        let upload = || {
-            if !DType::ARITHMETIC.contains(&tensor.dtype()) {
-                Ok((&tensor).into())
-            } else {
-                self.compiled.backends()[0].upload(&tensor)
-            }
-        };
-        Value::new(array.py().detach(upload).map_err(errors::of_call)?)
+        value::upload(array, &*self.compiled.backends()[0], self.maker)
     }
 
     fn profile(&self, feeds: &Bound<'_, PyDict>) -> PyResult<reports::Profile> {
-        self.check_process()?;
-        let inputs = self.inputs(feeds)?;
+        self.maker.check()?;
+        let inputs = feeds::inputs(self.compiled.signature(), feeds)?;
         interruptible(feeds.py(), errors::of_call, || {
             let on_host = inputs.iter().map(|(name, data)| Ok((name.clone(), data.to_host()?)));
             let on_host = on_host.collect::<ferrule_api::Result<Vec<_>>>()?;
@@ -132,6 +125,12 @@ impl Session {
         self.compiled.report().unwrap_or_default().splits.into_iter().map(Into::into).collect()
     }
 
+    /// Each partition's device, and the name and the operator of each of its nodes.
+    fn assignments(&self) -> Vec<(String, Vec<(String, String)>)> {
+        let partitions = self.compiled.report().unwrap_or_default().splits.into_iter();
+        partitions.map(|partition| (partition.device.id, reports::nodes(&partition.nodes))).collect()
+    }
+
     fn is_compiled(&self) -> bool {
         self.compiled.report().is_some()
     }
@@ -142,94 +141,71 @@ impl Session {
 
     fn ports(&self) -> PyResult<(Vec<reports::Port>, Vec<reports::Port>)> {
         let describe = |ports: &[Port]| ports.iter().map(reports::Port::new).collect::<PyResult<_>>();
-        Ok((describe(&self.compiled.signature().inputs)?, describe(&self.compiled.signature().outputs)?))
+        Ok((describe(&self.compiled.signature().inputs)?, describe(&self.source.outputs())?))
     }
 
     fn metadata(&self) -> (&BTreeMap<String, String>, &BTreeMap<String, String>) {
-        (&self.model.summary().header, &self.model.summary().properties)
+        let summary = self.source.model.summary();
+        (&summary.header, &summary.properties)
+    }
+
+    fn tunings(&self) -> Vec<(String, String)> {
+        self.tunings.entries()
+    }
+
+    fn add_tunings(&self, entries: Vec<(String, String)>) {
+        self.tunings.extend(entries);
     }
 
     /// Writes the model in the format that it came in, or as a module if the name ends in `.ferrule`.
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        let model = &self.source.model;
         interruptible(py, errors::of_model, || {
-            if self.model.is_module() || path.extension().is_some_and(|extension| extension == "ferrule") {
-                return self.model.save(&path);
+            if model.is_module() || path.extension().is_some_and(|extension| extension == "ferrule") {
+                return model.save(&path);
             }
-            self.model.check_output(&path)?;
-            self.model.save_onnx(&path)
+            model.check_output(&path)?;
+            model.save_onnx(&path)
         })
     }
 }
 
 impl Session {
-    fn check_process(&self) -> PyResult<()> {
-        let advice = "a session on a GPU or on several devices does not survive a fork: start processes with \"spawn\"";
-        if self.survives_a_fork || self.process == process::id() { Ok(()) } else { Err(DeviceError::new_err(advice)) }
-    }
-
-    fn output(&self, name: &str) -> PyResult<&Port> {
-        let ports = &self.compiled.signature().outputs;
-        ports.iter().find(|port| port.name == name).ok_or_else(|| {
-            let known: Vec<_> = ports.iter().map(|port| &port.name).collect();
-            InputError::new_err(format!("the model has no output {name:?}; its outputs are {known:?}"))
-        })
-    }
-
-    /// The feeds as named tensors. A list for a sequence is its items, and `None` is no input.
-    fn inputs(&self, feeds: &Bound<'_, PyDict>) -> PyResult<Vec<(String, Data)>> {
-        let mut inputs = Vec::with_capacity(feeds.len());
-        for (name, value) in feeds.iter().filter(|(_, value)| !value.is_none()) {
-            let name: String =
-                name.extract().map_err(|_| InputError::new_err(format!("the name {name} is not a string")))?;
-            let port = || self.compiled.signature().inputs.iter().find(|port| port.name == name);
-            let data = |value: &Bound<'_, PyAny>| match value.cast::<Value>() {
-                Ok(value) => Ok(value.get().0.clone()),
-                Err(_) => arrays::borrow(value, || port()?.dtype)
-                    .map(Data::from)
-                    .map_err(|error| name_input(value.py(), &name, error)),
-            };
-            let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
-            if is_list
-                && let Some(sequence) = port()
-                && sequence.sequence
-            {
-                for (index, item) in value.try_iter()?.enumerate() {
-                    inputs.push((sequence.item(index), data(&item?)?));
-                }
-            } else if value.cast::<PyMapping>().is_ok()
-                && let Some(Port { keys: Some(keys), dtype, .. }) = port()
-            {
-                let keys = arrays::to_array(value.py(), keys.clone())?;
-                let values =
-                    arrays::helper(value.py(), "map_values")?.call1((&value, keys, *dtype == Some(DType::String)))?;
-                let data = data(&values)?;
-                inputs.push((name, data));
-            } else {
-                let data = data(&value)?;
-                inputs.push((name, data));
-            }
+    fn call(
+        &self,
+        inputs: Vec<(String, Data)>,
+        keep: &[&str],
+        targets: &Targets,
+        is_profiled: bool,
+    ) -> ferrule_api::Result<(Outputs<Data>, Option<Profile>)> {
+        if targets.has_direct() {
+            return Ok((targets.run(&self.compiled, inputs)?, None));
         }
-        Ok(inputs)
+        if !is_profiled {
+            return Ok((self.compiled.run_keeping(inputs, keep)?, None));
+        }
+        // Only a stream both keeps outputs and profiles.
+        let mut stream = ferrule_api::Stream::new(&self.compiled, &[] as &[(&str, &str)])?;
+        for output in keep {
+            stream = stream.keeping(output)?;
+        }
+        stream::step(&mut stream, inputs, true)
     }
+}
+
+/// The header and the properties of a model, which is not compiled.
+#[pyfunction]
+pub(crate) fn read_metadata(py: Python<'_>, settings: Settings) -> PyResult<[BTreeMap<String, String>; 2]> {
+    let model = interruptible(py, errors::of_model, || settings.model())?;
+    Ok([model.summary().header.clone(), model.summary().properties.clone()])
+}
+
+/// Frees the plans and the pooled memory that no run is using.
+#[pyfunction]
+pub(crate) fn free_idle_memory(py: Python<'_>) {
+    py.detach(ferrule_api::tensor_core::limits::free_idle);
 }
 
 fn contains(names: &[PyBackedStr], name: &str) -> bool {
     names.iter().any(|listed| listed == name)
-}
-
-/// A sequence's items, or else one tensor, or none of an empty optional.
-fn tensors_of(port: &Port, outputs: &Outputs<Data>, is_kept: bool) -> ferrule_api::Result<Vec<Data>> {
-    let mut tensors: Vec<&Data> = outputs.get(&port.name).into_iter().collect();
-    if port.sequence {
-        tensors.extend((0..).map_while(|index| outputs.get(&port.item(index))));
-    }
-    tensors.into_iter().map(|data| Ok(if is_kept { data.clone() } else { data.to_host()?.into() })).collect()
-}
-
-/// Names the input in an error about a value that cannot be converted.
-fn name_input(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
-    let is_bad_value = error.is_instance_of::<PyValueError>(py)
-        || error.is_instance_of::<PyTypeError>(py)
-        || error.is_instance_of::<PyOverflowError>(py);
-    if is_bad_value { InputError::new_err(format!("input {name:?}: {}", error.value(py))) } else { error }
 }

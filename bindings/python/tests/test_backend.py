@@ -5,6 +5,7 @@ from __future__ import annotations
 import unittest
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 from onnx.backend.test import BackendTest
 
 import ferrule
-from ferrule import backend
+from ferrule import InferenceSession, backend
 from models import ARITHMETIC, REPOSITORY
 
 
@@ -60,6 +61,13 @@ def test_inputs_and_outputs_go_by_name_or_in_order(device: str) -> None:
     model, row = backend.prepare(onnx.load_from_string(ARITHMETIC), device), np.array([[1, 2, 3]], np.float32)
     assert model.run([row, row])[0].tolist() == [[2, 4, 6]]
     assert model.run({"b": row, "a": row})["product"].tolist() == [[1, 4, 9]]  # type: ignore[call-overload]
+
+
+def test_a_model_may_be_a_path_its_bytes_or_a_session(tmp_path: Path) -> None:
+    path, row = tmp_path / "model.onnx", np.array([[1, 2, 3]], np.float32)
+    path.write_bytes(ARITHMETIC)
+    for model in (path, ARITHMETIC, InferenceSession(path), backend.prepare(path)):
+        assert backend.run(model, [row, row])[0].tolist() == [[2, 4, 6]]
 
 
 def test_a_node_runs_alone() -> None:

@@ -10,10 +10,34 @@ from .compat import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    get_all_providers,
     get_available_providers,
     get_device,
     set_default_logger_severity,
     set_seed,
+)
+from .environment import (
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_build_info,
+    get_version_string,
+    has_collective_ops,
+    preload_dlls,
+    print_debug_info,
+    register_execution_provider_library,
+    set_default_logger_callback,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    unregister_execution_provider_library,
+)
+from .ep_devices import (
+    OrtEpDevice,
+    OrtExecutionProviderDevicePolicy,
+    OrtHardwareDevice,
+    OrtHardwareDeviceType,
+    get_ep_devices,
 )
 from .errors import (
     BudgetError,
@@ -27,9 +51,33 @@ from .errors import (
     ModelError,
     UnsupportedError,
 )
+from .io_binding import IOBinding
 from .language_model import Generation, LanguageModel
-from .reports import Device, Kernel, ModelMetadata, NodeArg, Profile, Split, devices
+from .lora import LoraAdapter
+from .memory import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+)
+from .ort_value import OrtValue, SparseTensor, copy_tensors
+from .reports import (
+    Device,
+    Kernel,
+    ModelMetadata,
+    NodeArg,
+    OrtEpAssignedNode,
+    OrtEpAssignedSubgraph,
+    Profile,
+    Split,
+    devices,
+)
 from .session import InferenceSession
+from .stream import Stream
 
 __version__ = VERSION
 
@@ -46,22 +94,58 @@ __all__ = [
     "FerruleError",
     "Generation",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "Kernel",
     "LanguageModel",
+    "LoraAdapter",
     "ModelError",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
+    "OrtEpDevice",
+    "OrtExecutionProviderDevicePolicy",
+    "OrtHardwareDevice",
+    "OrtHardwareDeviceType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
+    "OrtValue",
     "Profile",
     "RunOptions",
     "SessionOptions",
+    "SparseTensor",
     "Split",
+    "Stream",
     "UnsupportedError",
     "Value",
+    "copy_tensors",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "devices",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_ep_devices",
+    "get_version_string",
+    "has_collective_ops",
+    "preload_dlls",
+    "print_debug_info",
+    "register_execution_provider_library",
+    "set_default_logger_callback",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
     "set_seed",
+    "unregister_execution_provider_library",
 ]

@@ -1,12 +1,15 @@
-"""Converts what a tensor cannot share its memory with: scattered arrays, strings and maps."""
+"""Converts what a tensor cannot share its memory with: scattered arrays, strings, maps and shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .errors import InputError
 
 
 def dense(value: Any, declared: np.dtype[Any] | None) -> NDArray[Any]:
@@ -47,3 +50,14 @@ def maps(rows: NDArray[Any], keys: NDArray[Any]) -> list[dict[Any, Any]]:
     """One map for each row."""
     names = keys.tolist()
     return [dict(zip(names, row, strict=True)) for row in rows.tolist()]
+
+
+def sizes(shape: Iterable[Any]) -> list[int]:
+    """A shape as Python's integers."""
+    try:
+        numbers = [operator.index(size) for size in shape]
+    except TypeError:
+        raise InputError(f"a shape must hold integers, unlike {shape!r}") from None
+    if not all(0 <= size < 2**63 for size in numbers):
+        raise InputError(f"a size of {numbers} is negative or too large")
+    return numbers

@@ -9,21 +9,44 @@ from pathlib import Path
 
 from .errors import InputError
 
+HUB_PREFIX = "hf:"
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    element_type: int
+    shape: list[int]
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What `SessionOptions` change about an ONNX model."""
+
+    labelled_sizes: tuple[tuple[str, int], ...] = ()
+    denoted_sizes: tuple[tuple[str, int], ...] = ()
+    weights: tuple[Weight, ...] = ()
+    external_weights: tuple[Weight, ...] = ()
+    external_files: tuple[tuple[str, bytes], ...] = ()
+    external_folder: Path | None = None
+
 
 @dataclass(frozen=True)
 class Settings:
-    model: bytes | Path
-    function: str | None
-    device: str
-    threads: int | None
-    split: str | None
-    micro_batches: int | None
-    precision: str
-    strict: bool
-    tune: str
-    memory_budget: int | None
-    timeout: float | None
+    model: bytes | Path | str
+    function: str | None = None
+    device: str = "auto"
+    threads: int | None = None
+    split: str | None = None
+    micro_batches: int | None = None
+    precision: str = "auto"
+    strict: bool = False
+    tune: str = "off"
+    memory_budget: int | None = None
+    timeout: float | None = None
     seed: int | None = None
+    edits: Edits | None = None
 
     def __post_init__(self) -> None:
         for name, count in (("threads", self.threads), ("micro_batches", self.micro_batches)):
@@ -37,10 +60,11 @@ class Settings:
             raise InputError(f"seed must be from 0 to 2**64 - 1, not {self.seed}")
 
 
-def locate(model: object) -> bytes | Path:
-    """The model's content, or a path that does not depend on the working directory."""
+def locate(model: object) -> bytes | Path | str:
+    """The model's content, its name on the hub, or a path that does not depend on the working directory."""
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if isinstance(model, str | os.PathLike):
-        return Path(model).absolute()
+        name = os.fsdecode(model)
+        return name if name.startswith(HUB_PREFIX) else Path(name).absolute()
     raise TypeError(f"a model is a path or bytes, not {type(model).__name__}")

@@ -5,6 +5,7 @@ A device is "CPU", or any of ferrule's names. Other keywords of `prepare` go to 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,18 +14,19 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from .errors import InputError
-from .reports import devices
-from .session import InferenceSession
+from ferrule import InferenceSession, InputError, devices
 
 
 class BackendRep(base.BackendRep):
     """A prepared model."""
 
-    def __init__(self, model: onnx.ModelProto, session: InferenceSession) -> None:
-        stored = {tensor.name for tensor in model.graph.initializer}
+    def __init__(self, model: onnx.ModelProto | None, session: InferenceSession) -> None:
         self.session = session
-        self._names = [info.name for info in model.graph.input if info.name not in stored]
+        if model is None:
+            self._names = [port.name for port in session.get_inputs()]
+        else:
+            stored = {tensor.name for tensor in model.graph.initializer}
+            self._names = [info.name for info in model.graph.input if info.name not in stored]
         self._outputs = base.namedtupledict("Outputs", [output.name for output in session.get_outputs()])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -35,6 +37,9 @@ class BackendRep(base.BackendRep):
                 raise InputError(f"the model's inputs are {self._names}, but {len(values)} were given")
             inputs = dict(zip(self._names, values, strict=False))
         return self._outputs(*self.session.run(None, inputs))
+
+
+Model = onnx.ModelProto | str | os.PathLike[str] | bytes | InferenceSession | BackendRep
 
 
 class Backend(base.Backend):
@@ -48,10 +53,17 @@ class Backend(base.Backend):
         return name in ("auto", "cpu", "reference")
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+    def prepare(cls, model: Model, device: str | None = "CPU", **kwargs: Any) -> BackendRep:
+        if isinstance(model, BackendRep):
+            return model
+        if isinstance(model, InferenceSession):
+            return BackendRep(None, model)
         # The test runner passes its tolerances along.
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
-        return BackendRep(model, InferenceSession(model.SerializeToString(), device=device.lower(), **options))
+        options["device"] = device and device.lower()
+        if isinstance(model, onnx.ModelProto):
+            return BackendRep(model, InferenceSession(model.SerializeToString(), **options))
+        return BackendRep(None, InferenceSession(model, **options))
 
     @classmethod
     def run_node(
@@ -71,6 +83,11 @@ class Backend(base.Backend):
         opset = helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         model = helper.make_model(helper.make_graph([node], node.op_type, given, results), opset_imports=[opset])
         return cls.run_model(model, feeds, device, **kwargs)
+
+
+def run(model: Model, inputs: Any, device: str | None = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Prepares a model and runs it once."""
+    return Backend.prepare(model, device, **kwargs).run(inputs)
 
 
 is_compatible = Backend.is_compatible

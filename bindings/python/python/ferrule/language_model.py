@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._settings import Settings
+from ._settings import Settings, locate
 from .errors import InputError
 
 
@@ -67,17 +66,7 @@ class LanguageModel:
         if context is not None and context <= 0:
             raise InputError(f"context must be a positive count, not {context}")
         settings = Settings(
-            model=Path(model),
-            function=None,
-            device=device,
-            threads=threads,
-            split=None,
-            micro_batches=None,
-            precision=precision,
-            strict=False,
-            tune="off",
-            memory_budget=memory_budget,
-            timeout=None,
+            locate(model), device=device, threads=threads, precision=precision, memory_budget=memory_budget
         )
         self._model = _native.LanguageModel(settings, cache, context)
 

@@ -19,6 +19,8 @@ class Device:
     features: list[str]
     total_memory: int | None
     free_memory: int | None
+    is_discrete: bool = False
+    """Whether it is a GPU with memory of its own."""
 
 
 def devices() -> list[Device]:
@@ -61,6 +63,26 @@ class Split:
     operators: dict[str, int]
     """The number of the model's nodes, by operator."""
     kernels: list[str]
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedNode:
+    """A node of the model."""
+
+    name: str
+    op_type: str
+
+
+@dataclass(frozen=True)
+class OrtEpAssignedSubgraph:
+    """A partition, as ONNX Runtime describes one."""
+
+    ep_name: str
+    _nodes: list[OrtEpAssignedNode] = field(repr=False)
+
+    def get_nodes(self) -> list[OrtEpAssignedNode]:
+        """The nodes that it runs, wholly or in part. Those that compiling has removed are in no partition."""
+        return list(self._nodes)
 
 
 @dataclass(frozen=True)
