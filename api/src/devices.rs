@@ -20,11 +20,12 @@ pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
 /// Opens devices by their comma-separated names, for [`Session::new`](crate::Session::new).
 ///
 /// Each node of a model goes to the first device that runs it. If the list lacks the CPU, it is appended as a
-/// fallback. [`Options::strict`](crate::Options::strict) makes using that fallback an error.
+/// fallback, which also takes the weights that do not fit a GPU. [`Options::strict`](crate::Options::strict) makes using
+/// that fallback an error.
 ///
 /// | Name | Device |
 /// | --- | --- |
-/// | `auto` | the best real GPU, else the CPU; never a software driver |
+/// | `auto` | the best real GPU, else the CPU; never a software driver. Weights that do not fit go to the other GPUs first. |
 /// | `cpu` | the CPU with `threads` threads, by default one for each physical core that the process may use |
 /// | `vulkan` | the best Vulkan device, which may be a software driver |
 /// | `vulkan:N` | the one that [`devices`] lists under that name |
@@ -93,8 +94,16 @@ mod gpu {
     use super::*;
     use crate::vulkan::{self, Vulkan};
 
-    /// The process that opened a device, and the index and the options that it asked for.
-    type Request = (u32, Option<usize>, vulkan::DeviceOptions);
+    /// What was asked for as a device was opened.
+    #[derive(PartialEq)]
+    struct Request {
+        /// A forked process cannot use its parent's devices.
+        process: u32,
+        index: Option<usize>,
+        options: vulkan::DeviceOptions,
+        /// Whether the other GPUs may take weights that do not fit.
+        has_spares: bool,
+    }
 
     /// The devices that are in use. Sessions on one of them share its weights, its shaders and its tensors.
     static OPEN: Mutex<Vec<(Request, Weak<Vulkan>)>> = Mutex::new(Vec::new());
@@ -104,18 +113,21 @@ mod gpu {
     }
 
     pub(super) fn open(index: Option<usize>) -> Result<Arc<dyn Backend>, vulkan::Error> {
-        // A forked process cannot use its parent's devices.
-        let key = (std::process::id(), index, vulkan::DeviceOptions::from_env()?);
+        open_shared(index, false)
+    }
+
+    fn open_shared(index: Option<usize>, has_spares: bool) -> Result<Arc<dyn Backend>, vulkan::Error> {
+        let key = Request { process: std::process::id(), index, options: vulkan::DeviceOptions::from_env()?, has_spares };
         let known = OPEN.lock().iter().filter(|(own, _)| *own == key).find_map(|(_, gpu)| gpu.upgrade());
         if let Some(gpu) = known.filter(|gpu| !gpu.is_lost()) {
             return Ok(gpu);
         }
-        let fresh = Arc::new(Vulkan::open_with(index, &key.2)?);
+        let fresh = Arc::new(Vulkan::open_with(index, &key.options)?);
         // The best device may be open already under its index, or the other way round.
-        let is_alike = |(own, _): &&(Request, _)| own.0 == key.0 && own.2 == key.2;
+        let is_alike = |(own, _): &&(Request, _)| own.process == key.process && own.options == key.options;
         let others: Vec<_> = OPEN.lock().iter().filter(is_alike).filter_map(|(_, gpu)| gpu.upgrade()).collect();
         let same = others.into_iter().find(|gpu| gpu.device().id == fresh.device().id && !gpu.is_lost());
-        let gpu = same.unwrap_or(fresh);
+        let gpu = Arc::new(same.unwrap_or(fresh).with_spares(Some(&key.options).filter(|_| has_spares)));
         let mut open = OPEN.lock();
         open.retain(|(own, _)| *own != key);
         open.push((key, Arc::downgrade(&gpu)));
@@ -128,7 +140,7 @@ mod gpu {
         if !list().is_ok_and(|gpus| gpus.iter().any(|(device, _)| is_hardware(device))) {
             return Ok(None);
         }
-        match open(None) {
+        match open_shared(None, true) {
             Ok(gpu) if is_hardware(&gpu.device()) => Ok(Some(gpu)),
             Ok(_) | Err(vulkan::Error::Unsuitable { .. }) => Ok(None),
             Err(error) => Err(unavailable("auto", error)),

@@ -1,7 +1,8 @@
 //! Finding and opening devices, and what they can run.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ash::vk::PhysicalDeviceType;
 use ferrule_runtime::compiler::passes::{
@@ -12,7 +13,7 @@ use ferrule_runtime::graph::{
 };
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
-use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
+use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, DeviceLink, Executable, Memory, Options, Precision};
 
 use crate::context::Context;
 use crate::custom::CubeKernel;
@@ -24,6 +25,8 @@ use crate::kernels::flash_tile::FlashTile;
 use crate::kernels::gemm_args::is_tiled;
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::kernels::recurrent;
+use crate::lane::Lane;
+use crate::link::{HostLink, SameDevice};
 use crate::options::DeviceOptions;
 use crate::scalar::{has_binary, has_unary};
 use crate::tensor::GpuTensor;
@@ -32,6 +35,14 @@ use crate::tensor::GpuTensor;
 #[derive(Clone)]
 pub struct Vulkan {
     pub(crate) context: Arc<Context>,
+    lane: Lane,
+    spares: Option<Arc<Spares>>,
+}
+
+/// The machine's other discrete GPUs, which are opened when they are first needed.
+struct Spares {
+    options: DeviceOptions,
+    opened: OnceLock<Vec<Vulkan>>,
 }
 
 impl Vulkan {
@@ -52,7 +63,31 @@ impl Vulkan {
         let adapters = adapters(options)?;
         let index = index.unwrap_or_else(|| best(&adapters));
         let adapter = adapters.get(index).ok_or(Error::NoSuchDevice { index, count: adapters.len() })?;
-        Ok(Self { context: Context::new(id(index), adapter.clone(), GEMM_TILES)? })
+        Context::new(id(index), adapter.clone(), GEMM_TILES).map(Self::of)
+    }
+
+    pub(crate) fn of(context: Arc<Context>) -> Self {
+        Self { context, lane: Lane::default(), spares: None }
+    }
+
+    /// The same device. Weights that do not fit it go to the machine's other discrete GPUs, which are then opened with these
+    /// options. With `None`, they are left alone.
+    pub fn with_spares(&self, options: Option<&DeviceOptions>) -> Self {
+        let spares = options.map(|options| Arc::new(Spares { options: options.clone(), opened: OnceLock::new() }));
+        Self { spares, ..self.clone() }
+    }
+
+    fn open_spares(&self, options: &DeviceOptions) -> Vec<Self> {
+        let mut spares = Vec::new();
+        for (index, adapter) in adapters(options).unwrap_or_default().iter().enumerate() {
+            if adapter.kind == PhysicalDeviceType::DISCRETE_GPU && id(index) != self.context.id {
+                match Self::open_with(Some(index), options) {
+                    Ok(gpu) => spares.push(gpu),
+                    Err(error) => log::warn!("{} cannot take any weights: {error}", id(index)),
+                }
+            }
+        }
+        spares
     }
 
     /// Describes the machine's devices without opening them. Where there is none, it gives [`Error::NoDriver`].
@@ -103,6 +138,9 @@ impl Backend for Vulkan {
     fn memory(&self) -> Memory {
         let mut memory = memory(&self.context.device.adapter);
         let (used, peak) = self.context.device.usage();
+        if let Some(limit) = self.context.device.adapter.memory_limit {
+            memory.free = memory.free.min(Some(limit.saturating_sub(used)));
+        }
         memory.used = Some(used);
         memory.peak = Some(peak);
         memory
@@ -163,6 +201,27 @@ impl Backend for Vulkan {
         }
     }
 
+    fn lane(&self, number: usize) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { lane: Lane::new(&self.context.device, number), ..self.clone() }))
+    }
+
+    fn link_to(&self, receiver: &dyn Backend) -> Option<Box<dyn DeviceLink>> {
+        let own = &self.context.device;
+        let other = &(receiver as &dyn Any).downcast_ref::<Self>()?.context.device;
+        if Arc::ptr_eq(own, other) && own.adapter.features.sharing {
+            Some(Box::new(SameDevice))
+        } else if own.adapter.features.host_import && other.adapter.features.host_import {
+            Some(Box::new(HostLink::new(&self.context, self.lane.queue, other)))
+        } else {
+            None
+        }
+    }
+
+    fn spares(&self) -> Vec<Arc<dyn Backend>> {
+        let Some(Spares { options, opened }) = self.spares.as_deref() else { return Vec::new() };
+        opened.get_or_init(|| self.open_spares(options)).iter().map(|gpu| Arc::new(gpu.clone()) as _).collect()
+    }
+
     fn copies_weights(&self) -> bool {
         true
     }
@@ -187,7 +246,7 @@ impl Backend for Vulkan {
             schedule.forbid_rounding();
         }
         store_rounded(&mut schedule, precision);
-        Ok(Box::new(VulkanExecutable::new(&self.context, schedule, precision, options)?))
+        Ok(Box::new(VulkanExecutable::new(&self.context, &self.lane, schedule, precision, options)?))
     }
 }
 
@@ -200,6 +259,7 @@ impl fmt::Debug for Vulkan {
 pub(crate) fn adapters(options: &DeviceOptions) -> Result<Vec<Adapter>> {
     let mut adapters = Instance::get(options.validate)?.adapters()?;
     for adapter in &mut adapters {
+        adapter.memory_limit = options.memory_limit;
         for feature in &options.disabled_features {
             feature.disable(&mut adapter.features);
         }
@@ -241,5 +301,9 @@ fn memory(adapter: &Adapter) -> Memory {
     let (total, free) = adapter.memory();
     memory.total = Some(total);
     memory.free = free;
+    if let Some(limit) = adapter.memory_limit {
+        memory.total = Some(total.min(limit));
+        memory.free = Some(free.unwrap_or(total).min(limit));
+    }
     memory
 }

@@ -111,12 +111,10 @@ impl Dispatches {
         Some([&arguments.staging, &arguments.buffer.contents])
     }
 
-    /// Records that copy, for launches that run by themselves.
+    /// Records that copy, for launches that need no other.
     pub(crate) fn record_arguments(&self, recorder: &mut Recorder<'_>) {
-        if let Some([from, to]) = self.arguments_to_copy() {
-            recorder.copy((from, 0), (to, 0), from.len());
-            recorder.full_barrier();
-        }
+        recorder.copy_all(self.arguments_to_copy());
+        recorder.full_barrier();
     }
 
     pub(crate) fn arguments_are_copied(&mut self) {

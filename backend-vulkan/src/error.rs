@@ -2,7 +2,7 @@
 
 use ash::vk;
 
-const FEATURE_NAMES: &str = "i8, i16, i64, f16, f64, subgroups, matrices and mapping";
+const FEATURE_NAMES: &str = "i8, i16, i64, f16, f64, subgroups, dot, matrices, bf16, layouts, mapping, sharing, queues and import";
 
 /// A failure to find, open or use a Vulkan device.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -61,6 +61,12 @@ pub enum Error {
     UnknownFeature {
         /// The name that was given.
         name: String,
+    },
+    /// The limit on memory is no positive number.
+    #[error("{text:?} is no limit: FERRULE_VULKAN_MEMORY_MB takes a positive number of megabytes")]
+    InvalidMemoryLimit {
+        /// What was given.
+        text: String,
     },
     /// Validation was asked for, but the Khronos validation layer is not installed.
     #[error("Vulkan validation: \"VK_LAYER_KHRONOS_validation\" is not installed")]

@@ -9,6 +9,7 @@ use ferrule_runtime::{Executable, KernelInfo, Options, Plan, Precision, Result};
 
 use crate::context::Context;
 use crate::half_precision::half_type;
+use crate::lane::Lane;
 use crate::plan::{RecordedPlan, StepInfo};
 use crate::subnormals;
 use crate::weights::Weights;
@@ -16,6 +17,7 @@ use crate::weights::Weights;
 #[derive(Clone)]
 pub(crate) struct CompiledGraph {
     pub(crate) context: Arc<Context>,
+    pub(crate) lane: Lane,
     pub(crate) options: Options,
     pub(crate) precision: Precision,
     /// Its weights are empty, so that the host's copies may be freed.
@@ -35,6 +37,7 @@ pub(crate) struct VulkanExecutable {
 impl VulkanExecutable {
     pub(crate) fn new(
         context: &Arc<Context>,
+        lane: &Lane,
         mut schedule: Schedule,
         precision: Precision,
         options: &Options,
@@ -57,6 +60,7 @@ impl VulkanExecutable {
         }
         let compiled = CompiledGraph {
             context: context.clone(),
+            lane: lane.clone(),
             options: options.clone(),
             precision,
             steps: StepInfo::all(&schedule, &weights, &emulating).into(),
@@ -107,7 +111,7 @@ impl Tunable for VulkanExecutable {
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
-        let CompiledGraph { context, precision, options, .. } = &self.compiled;
-        Ok(Box::new(Self::new(context, schedule, *precision, options)?))
+        let CompiledGraph { context, lane, precision, options, .. } = &self.compiled;
+        Ok(Box::new(Self::new(context, lane, schedule, *precision, options)?))
     }
 }

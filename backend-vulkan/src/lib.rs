@@ -54,6 +54,8 @@ mod access;
 mod dispatches;
 mod driver;
 mod kernels;
+mod lane;
+mod link;
 mod lower;
 mod scalar;
 mod shader;

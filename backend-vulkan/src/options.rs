@@ -8,6 +8,7 @@ use crate::error::Error;
 
 pub(crate) const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
 const MASK: &str = "FERRULE_VULKAN_MASK";
+const MEMORY: &str = "FERRULE_VULKAN_MEMORY_MB";
 
 /// How [`Vulkan::open_with`](crate::Vulkan::open_with) opens a device. Start from [`from_env`](Self::from_env), or from
 /// the default, which ignores the environment, and set fields.
@@ -29,16 +30,28 @@ pub struct DeviceOptions {
     pub validate: bool,
     /// Optional features to do without, as if the device lacked them.
     pub disabled_features: Vec<Feature>,
+    /// The most bytes of the device's memory to use, as if it had no more.
+    pub memory_limit: Option<u64>,
 }
 
 impl DeviceOptions {
     /// The options that the environment asks for. `FERRULE_VULKAN_VALIDATE=1` sets [`validate`](Self::validate), and
-    /// `FERRULE_VULKAN_MASK` lists [features](Feature) to disable, such as `matrices,f64`.
+    /// `FERRULE_VULKAN_MASK` lists [features](Feature) to disable, such as `matrices,f64`. `FERRULE_VULKAN_MEMORY_MB`
+    /// gives the [`memory_limit`](Self::memory_limit) in millions of bytes.
     pub fn from_env() -> Result<Self, Error> {
         Ok(Self {
             validate: env::var_os(VALIDATE).is_some_and(|value| value == "1"),
             disabled_features: parse_features(&env::var(MASK).unwrap_or_default())?,
+            memory_limit: parse_megabytes(env::var(MEMORY).unwrap_or_default().trim())?,
         })
+    }
+}
+
+fn parse_megabytes(text: &str) -> Result<Option<u64>, Error> {
+    match text.parse::<f64>() {
+        _ if text.is_empty() => Ok(None),
+        Ok(megabytes) if megabytes > 0.0 => Ok(Some((megabytes * 1e6) as u64)),
+        _ => Err(Error::InvalidMemoryLimit { text: text.into() }),
     }
 }
 
@@ -72,6 +85,14 @@ pub enum Feature {
     FragmentLayouts,
     /// `mapping`: writing inputs straight into device memory, without a staging buffer.
     Mapping,
+    /// `sharing`: ranks of a split on one device read each other's tensors where they lie. Without it, they send them as two
+    /// physical GPUs would.
+    Sharing,
+    /// `queues`: a second queue, so that two such ranks work at once.
+    Queues,
+    /// `import`: host memory that two devices import, through `VK_EXT_external_memory_host`. Without it, a tensor is downloaded
+    /// from one and uploaded to the other.
+    HostImport,
 }
 
 impl Feature {
@@ -91,6 +112,9 @@ impl Feature {
             Self::Bf16 => features.bfloat16 = false,
             Self::FragmentLayouts => features.fragment_layouts = false,
             Self::Mapping => features.mapping = false,
+            Self::Sharing => features.sharing = false,
+            Self::Queues => features.queues = false,
+            Self::HostImport => features.host_import = false,
         }
     }
 }
@@ -111,6 +135,9 @@ impl FromStr for Feature {
             "bf16" => Self::Bf16,
             "layouts" => Self::FragmentLayouts,
             "mapping" => Self::Mapping,
+            "sharing" => Self::Sharing,
+            "queues" => Self::Queues,
+            "import" => Self::HostImport,
             _ => return Err(Error::UnknownFeature { name: name.into() }),
         })
     }
@@ -119,6 +146,13 @@ impl FromStr for Feature {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_memory_limit_is_a_positive_number() {
+        assert_eq!(parse_megabytes("").unwrap(), None);
+        assert_eq!(parse_megabytes("1.5").unwrap(), Some(1_500_000));
+        assert!(["0", "-1", "2G", "NaN"].into_iter().all(|text| parse_megabytes(text).is_err()));
+    }
 
     #[test]
     fn a_mask_lists_features_by_name() {

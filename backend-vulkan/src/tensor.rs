@@ -14,6 +14,7 @@ use crate::transfer::{Transfer, copy_runs};
 /// With more runs than this, recording their copies takes longer than a way through the host.
 const MAX_COPIED_RUNS: usize = 4096;
 
+#[derive(Clone)]
 pub(crate) struct GpuTensor {
     pub(crate) context: Arc<Context>,
     pub(crate) buffer: Arc<Buffer>,
@@ -43,7 +44,7 @@ impl GpuTensor {
         }
         let width = self.dtype.bytes();
         let starts: Vec<usize> = starts.positions().map(|start| start * width).collect();
-        let buffer = Arc::new(copy_runs(&self.context.device, &self.buffer, &starts, run * width)?);
+        let buffer = Arc::new(copy_runs(&self.context.device, &self.buffer, &starts, run * width, run * width)?);
         Ok(Some(Self { context: self.context.clone(), buffer, dtype: self.dtype, shape: part.shape().clone() }))
     }
 }
@@ -63,6 +64,21 @@ impl DeviceTensor for GpuTensor {
             Transfer::sized(&self.context.device, bytes.len()).and_then(|mut t| t.download(&self.buffer, &mut bytes));
         copied.map_err(|error| self.context.report(error))?;
         Ok(Tensor::from_buffer(self.dtype, &self.shape, bytes)?)
+    }
+
+    fn resized(&self, axis: usize, len: usize) -> ferrule_runtime::Result<Option<Data>> {
+        let runs: usize = self.shape[..axis].iter().product();
+        if self.dtype.is_storage() || !(1..=MAX_COPIED_RUNS).contains(&runs) {
+            return Ok(None);
+        }
+        let mut shape = self.shape.clone();
+        shape[axis] = len;
+        let old_run = self.buffer.len() / runs;
+        let new_run = Tensor::bytes_needed(self.dtype, &shape)? / runs;
+        let starts: Vec<usize> = (0..runs).map(|run| run * old_run).collect();
+        let buffer = copy_runs(&self.context.device, &self.buffer, &starts, old_run.min(new_run), new_run);
+        let buffer = Arc::new(buffer.map_err(|error| self.context.report(error))?);
+        Ok(Some(Self { context: self.context.clone(), buffer, dtype: self.dtype, shape }.into()))
     }
 }
 

@@ -45,6 +45,7 @@ impl Transfer {
 
     /// Fills `bytes` from the start of `buffer`.
     pub(crate) fn download(&mut self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        self.fence.after_writes_to(buffer);
         for (i, chunk) in bytes.chunks_mut(self.staging.len()).enumerate() {
             self.commands.record(|recorder| {
                 recorder.full_barrier();
@@ -59,17 +60,29 @@ impl Transfer {
     }
 }
 
-/// A new buffer with the `len` bytes from each of the `starts` in `from`, one run after the other.
-pub(crate) fn copy_runs(device: &Arc<Device>, from: &Buffer, starts: &[usize], len: usize) -> Result<Buffer> {
-    let to = Buffer::pooled(device, starts.len().saturating_mul(len), Location::Device)?;
+/// A new buffer with the `len` bytes from each of the `starts` in `from`. The runs are `stride` apart there, with zeros between.
+pub(crate) fn copy_runs(
+    device: &Arc<Device>,
+    from: &Buffer,
+    starts: &[usize],
+    len: usize,
+    stride: usize,
+) -> Result<Buffer> {
+    let to = Buffer::pooled(device, starts.len().saturating_mul(stride), Location::Device)?;
     let mut commands = Commands::new(device)?;
     commands.record(|recorder| {
         recorder.full_barrier();
+        if stride > len {
+            recorder.clear(&to);
+            recorder.full_barrier();
+        }
         for (number, &start) in starts.iter().enumerate() {
-            recorder.copy((from, start), (&to, number * len), len);
+            recorder.copy((from, start), (&to, number * stride), len);
         }
     })?;
+    let mut fence = Fence::new(device)?;
+    fence.after_writes_to(from);
     // SAFETY: the commands name only two buffers, which are alive.
-    unsafe { Fence::new(device)?.run([&commands]) }?;
+    unsafe { fence.run([&commands]) }?;
     Ok(to)
 }

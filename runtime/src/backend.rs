@@ -57,8 +57,8 @@ pub trait Backend: Any + Send + Sync {
     }
 
     /// A way to `receiver` for this device's tensors, if there is one that is quicker than a download.
-    fn link_to(&self, _receiver: &dyn Backend) -> Result<Option<Box<dyn DeviceLink>>> {
-        Ok(None)
+    fn link_to(&self, _receiver: &dyn Backend) -> Option<Box<dyn DeviceLink>> {
+        None
     }
 
     /// Opens further devices for the weights that do not fit this one. It is asked only when there are such weights.

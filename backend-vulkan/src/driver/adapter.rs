@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use ash::vk::{self, ShaderFloatControlsIndependence as Independence};
 use ferrule_runtime::graph::DType;
 
+use super::shared_memory::SHARED_ALIGNMENT;
 use super::{Instance, bfloat16};
 use crate::error::Result;
 
@@ -37,6 +38,12 @@ pub(crate) struct Features {
     pub(crate) preserves_nan: [bool; 2],
     /// Whether the host can write to all of the device's memory, and not just to a small window of it.
     pub(crate) mapping: bool,
+    /// Whether it can copy to and from [host memory that it has not allocated](super::SharedMemory).
+    pub(crate) host_import: bool,
+    /// Whether the ranks of a split that share this device read each other's tensors where they lie.
+    pub(crate) sharing: bool,
+    /// Whether those ranks get a queue each.
+    pub(crate) queues: bool,
 }
 
 /// The shape that a subgroup multiplies in one tensor-core instruction: `[rows, k] × [k, columns]`.
@@ -82,6 +89,8 @@ pub(crate) struct Adapter {
     /// What keeps the device from running kernels, if anything does.
     pub(crate) missing: Option<&'static str>,
     pub(super) heap_bytes: u64,
+    /// The most memory that the user lets it use.
+    pub(crate) memory_limit: Option<u64>,
     pub(super) queue_family: u32,
     pub(crate) timestamp_bits: u32,
     pub(super) timestamp_nanoseconds: f64,
@@ -114,6 +123,7 @@ impl Adapter {
             limits: Limits::new(&properties),
             missing: None,
             heap_bytes: 0,
+            memory_limit: None,
             queue_family: family.unwrap_or(0) as u32,
             timestamp_bits: family.map_or(0, |f| families[f].timestamp_valid_bits),
             timestamp_nanoseconds: properties.limits.timestamp_period.into(),
@@ -129,6 +139,7 @@ impl Adapter {
             adapter.query_features(has);
             adapter.query_properties(has);
             adapter.query_fragment();
+            adapter.features.queues = family.is_some_and(|family| families[family].queue_count > 1);
             adapter.heap_bytes = adapter.memory().0;
             adapter.features.mapping = adapter.mapped_bytes() >= Some(adapter.heap_bytes);
         }
@@ -181,10 +192,12 @@ impl Adapter {
             cooperative_matrix: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
             bfloat16: bf16.has_type & bf16.has_cooperative_matrix != 0,
             fragment_layouts: true,
+            sharing: true,
             ..Features::default()
         };
         let required = [
             (v12.buffer_device_address, "buffer device addresses"),
+            (v12.timeline_semaphore, "timeline semaphores"),
             (v12.uniform_buffer_standard_layout, "the standard layout of uniform buffers"),
         ];
         self.missing = required.iter().find(|(has, _)| *has == 0).map(|(_, name)| *name);
@@ -196,7 +209,11 @@ impl Adapter {
         let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
         let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
         let mut buffers = vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
+        let mut imports = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
         let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
+        if has(ash::ext::external_memory_host::NAME) {
+            all = all.push_next(&mut imports);
+        }
         if has(ash::khr::maintenance4::NAME) {
             all = all.push_next(&mut buffers);
         }
@@ -229,6 +246,7 @@ impl Adapter {
         };
         let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
         self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
+        self.features.host_import = (1..=SHARED_ALIGNMENT as u64).contains(&imports.min_imported_host_pointer_alignment);
         self.limits.subgroup = v11.subgroup_size as usize;
         self.limits.allocation_bytes = v11.max_memory_allocation_size.min(buffers.max_buffer_size);
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {

@@ -8,8 +8,10 @@ use ash::vk;
 use ferrule_runtime::tensor_core::limits::{self, Charge};
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use gpu_allocator::{AllocationError, MemoryLocation};
+use parking_lot::Mutex;
 
-use super::Device;
+use super::shared_memory::HANDLE_TYPE;
+use super::{Device, Event, SharedMemory};
 use crate::error::{Error, Result};
 
 /// A multiple of every vector's size and of every device's cache line.
@@ -69,6 +71,8 @@ pub(crate) struct Buffer {
     block: RawBuffer,
     len: usize,
     charge: Charge,
+    /// The end of the last run that wrote it and was not waited for.
+    written_by: Mutex<Option<Event>>,
 }
 
 /// A Vulkan buffer with its memory.
@@ -76,6 +80,8 @@ pub(crate) struct Buffer {
 struct RawBuffer {
     raw: vk::Buffer,
     allocation: Allocation,
+    /// In place of an allocation.
+    import: Option<(vk::DeviceMemory, Arc<SharedMemory>)>,
     address: u64,
     /// Its location and capacity, if it returns to the pool.
     class: Option<(Location, usize)>,
@@ -106,6 +112,10 @@ impl Device {
     fn free(&self, block: RawBuffer) {
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.raw.destroy_buffer(block.raw, None) };
+        if let Some((memory, _)) = &block.import {
+            // SAFETY: only that buffer was bound to it.
+            unsafe { self.raw.free_memory(*memory, None) };
+        }
         // Freeing fails only for an allocation of another allocator.
         let _ = self.allocator.lock().free(block.allocation);
     }
@@ -155,7 +165,7 @@ impl Buffer {
         let mut buffer = match reused {
             Some(block) => {
                 device.count(&block);
-                Self { device: device.clone(), block, len, charge }
+                Self::of(device, block, len, charge)
             }
             None => {
                 drop(charge);
@@ -170,20 +180,38 @@ impl Buffer {
     fn allocate(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         let bytes = len as u64;
+        if location != Location::Host && device.adapter.memory_limit.is_some_and(|limit| device.usage().0 + bytes > limit) {
+            return Err(Error::OutOfMemory { bytes });
+        }
         let usage = Usage::STORAGE_BUFFER | Usage::UNIFORM_BUFFER | Usage::SHADER_DEVICE_ADDRESS;
         let info = vk::BufferCreateInfo::default()
             .size(bytes.max(1).next_multiple_of(ALIGNMENT))
             .usage(usage | Usage::TRANSFER_SRC | Usage::TRANSFER_DST);
         // SAFETY: the size is not zero, and `drop` destroys the buffer.
         let raw = unsafe { device.raw.create_buffer(&info, None) }?;
-        let mut buffer = Self {
-            device: device.clone(),
-            block: RawBuffer { raw, ..RawBuffer::default() },
-            len,
-            charge: Charge::default(),
-        };
+        let mut buffer = Self::of(device, RawBuffer { raw, ..RawBuffer::default() }, len, Charge::default());
         buffer.bind(location)?;
         Ok(buffer)
+    }
+
+    /// A buffer that lies in `memory`, and serves only for copies. It needs the feature `host_import`.
+    pub(crate) fn importing(device: &Arc<Device>, memory: &Arc<SharedMemory>) -> Result<Self> {
+        let usage = vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HANDLE_TYPE);
+        let info = vk::BufferCreateInfo::default().size(memory.len() as u64).usage(usage).push_next(&mut external);
+        // SAFETY: the size is not zero, and `drop` destroys the buffer.
+        let raw = unsafe { device.raw.create_buffer(&info, None) }?;
+        let mut buffer = Self::of(device, RawBuffer { raw, ..RawBuffer::default() }, memory.len(), Charge::default());
+        // SAFETY: the buffer belongs to this device.
+        let imported = memory.import(device, unsafe { device.raw.get_buffer_memory_requirements(raw) })?;
+        buffer.block.import = Some((imported, memory.clone()));
+        // SAFETY: the memory meets the buffer's requirements and is freed only with it.
+        unsafe { device.raw.bind_buffer_memory(raw, imported, 0) }?;
+        Ok(buffer)
+    }
+
+    fn of(device: &Arc<Device>, block: RawBuffer, len: usize, charge: Charge) -> Self {
+        Self { device: device.clone(), block, len, charge, written_by: Mutex::default() }
     }
 
     fn bind(&mut self, location: Location) -> Result<()> {
@@ -238,6 +266,14 @@ impl Buffer {
 
     pub(crate) fn region(&self) -> Region {
         Region { address: self.block.address, len: self.len }
+    }
+
+    pub(super) fn written_by(&self) -> Option<Event> {
+        *self.written_by.lock()
+    }
+
+    pub(crate) fn set_written_by(&self, event: Event) {
+        *self.written_by.lock() = Some(event);
     }
 
     pub(crate) fn is_on(&self, device: &Arc<Device>) -> bool {

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 
 use super::device::MAX_IDLE_POOLS;
-use super::{ArgumentBuffer, Buffer, Device, Pipeline};
+use super::queue::Batch;
+use super::{ArgumentBuffer, Buffer, Device, Event, Pipeline};
 use crate::error::{Error, Result};
 
 /// How long to poll a fence before sleeping on it. Waking costs some tens of microseconds, which
@@ -47,27 +48,6 @@ impl Commands {
             Ok(api.end_command_buffer(self.raw)?)
         }
     }
-
-    /// Starts them, and does not wait.
-    ///
-    /// # Safety
-    /// As for [`Fence::run`], until a later call of that has returned.
-    pub(crate) unsafe fn submit(&self) -> Result<()> {
-        // SAFETY: the caller vouches for the commands.
-        unsafe { submit(&self.device, &[self.raw], vk::Fence::null()) }
-    }
-}
-
-/// If it fails, all earlier work has ended.
-///
-/// # Safety
-/// As for [`Fence::run`]. `fence` is null, or is not signalled.
-unsafe fn submit(device: &Device, commands: &[vk::CommandBuffer], fence: vk::Fence) -> Result<()> {
-    device.check().inspect_err(|_| device.wait())?;
-    let info = [vk::SubmitInfo::default().command_buffers(commands)];
-    // SAFETY: the caller vouches for the commands and the fence, and the lock guards the queue.
-    let outcome = unsafe { device.raw.queue_submit(*device.queue.lock(), &info, fence) };
-    outcome.map_err(|code| device.failure(code))
 }
 
 impl Drop for Commands {
@@ -99,6 +79,20 @@ impl Recorder<'_> {
             // SAFETY: recording is under way, and the region lies in both buffers.
             unsafe { self.device.raw.cmd_copy_buffer(self.raw, from.0.raw(), to.0.raw(), &region) };
         }
+    }
+
+    /// Makes each `[from, to]` copy, of as many bytes as the shorter buffer has, after all earlier work.
+    pub(crate) fn copy_all<'a>(&mut self, copies: impl IntoIterator<Item = [&'a Buffer; 2]>) {
+        self.full_barrier();
+        for [from, to] in copies {
+            self.copy((from, 0), (to, 0), from.len().min(to.len()));
+        }
+    }
+
+    /// Fills a whole buffer with zeros.
+    pub(crate) fn clear(&mut self, buffer: &Buffer) {
+        // SAFETY: recording is under way, and every buffer may be the target of a transfer.
+        unsafe { self.device.raw.cmd_fill_buffer(self.raw, buffer.raw(), 0, vk::WHOLE_SIZE, 0) };
     }
 
     /// Gives the next dispatch its arguments as push constants.
@@ -175,17 +169,55 @@ impl Recorder<'_> {
     }
 }
 
-/// Runs commands to their end.
+/// Runs commands to their end, on one queue.
 pub(crate) struct Fence {
     device: Arc<Device>,
+    queue: usize,
+    /// What the next submission waits for.
+    after: Vec<Event>,
     raw: vk::Fence,
 }
 
 impl Fence {
+    /// A fence for the first queue.
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
+        Self::on_queue(device, 0)
+    }
+
+    pub(crate) fn on_queue(device: &Arc<Device>, queue: usize) -> Result<Self> {
         // SAFETY: the default is a valid description, and `drop` destroys the fence.
         let raw = unsafe { device.raw.create_fence(&vk::FenceCreateInfo::default(), None) }?;
-        Ok(Self { device: device.clone(), raw })
+        Ok(Self { device: device.clone(), queue, after: Vec::new(), raw })
+    }
+
+    /// Has the next submission wait until `buffer` is written, if another queue does that.
+    pub(crate) fn after_writes_to(&mut self, buffer: &Buffer) {
+        self.after.extend(buffer.written_by());
+    }
+
+    /// Submits `commands` together, without the fence.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), until the fence has been waited for after a later submission.
+    pub(crate) unsafe fn submit<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
+        // SAFETY: the caller vouches for the commands.
+        unsafe { self.submit_with(commands, vk::Fence::null(), false) }.map(drop)
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run). `fence` is null, or is not signalled.
+    unsafe fn submit_with<'a>(
+        &mut self,
+        commands: impl IntoIterator<Item = &'a Commands>,
+        fence: vk::Fence,
+        has_event: bool,
+    ) -> Result<Option<Event>> {
+        let commands: Vec<_> = commands.into_iter().map(|commands| commands.raw).collect();
+        let batch = Batch { queue: self.queue, commands: &commands, after: &self.after, fence, has_event };
+        // SAFETY: the caller vouches for the commands and the fence.
+        let event = unsafe { self.device.submit(batch) };
+        self.after.clear();
+        event
     }
 
     /// Submits `commands` together and waits for them.
@@ -196,20 +228,23 @@ impl Fence {
     /// borrow the host memory that they write.
     pub(crate) unsafe fn run<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
         // SAFETY: the caller vouches for the commands, until the wait has returned.
-        unsafe { self.start(commands) }?;
+        unsafe { self.start(commands, false) }?;
         self.wait()
     }
 
-    /// Submits `commands` together.
+    /// Submits `commands` together. With `has_event`, it gives what other queues can wait for.
     ///
     /// # Safety
     /// As for [`run`](Self::run), until [`wait`](Self::wait) has returned, which must be the fence's next use.
-    unsafe fn start<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
-        let commands: Vec<_> = commands.into_iter().map(|commands| commands.raw).collect();
+    pub(crate) unsafe fn start<'a>(
+        &mut self,
+        commands: impl IntoIterator<Item = &'a Commands>,
+        has_event: bool,
+    ) -> Result<Option<Event>> {
         // SAFETY: the caller vouches for the commands, and `&mut self` guards the fence.
         unsafe {
             self.device.raw.reset_fences(&[self.raw]).map_err(|code| self.device.failure(code))?;
-            submit(&self.device, &commands, self.raw)
+            self.submit_with(commands, self.raw, has_event)
         }
     }
 
@@ -244,18 +279,17 @@ impl Fence {
     pub(crate) unsafe fn start_separately(
         &mut self,
         mut first: Option<&Commands>,
-        submissions: &[Commands],
+        submissions: &[&Commands],
         last: Option<&Commands>,
-    ) -> Result<()> {
+        has_event: bool,
+    ) -> Result<Option<Event>> {
         let (early, late) = submissions.split_at(submissions.len().saturating_sub(1));
         // SAFETY: the caller vouches for the commands, and a fence signals after all earlier submissions too.
         unsafe {
             for submission in early {
-                let commands: Vec<_> =
-                    first.take().into_iter().chain([submission]).map(|commands| commands.raw).collect();
-                submit(&self.device, &commands, vk::Fence::null())?;
+                self.submit(first.take().into_iter().chain([*submission]))?;
             }
-            self.start(first.into_iter().chain(late).chain(last))
+            self.start(first.into_iter().chain(late.iter().copied()).chain(last), has_event)
         }
     }
 }

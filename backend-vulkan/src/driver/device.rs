@@ -1,4 +1,4 @@
-//! An open device: its queue, its allocator, and the one layout that all pipelines share.
+//! An open device: its queues, its allocator, and the one layout that all pipelines share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::Adapter;
 use super::buffer::BufferPool;
 use super::instance::DEVICES;
+use super::queue::{MAX_QUEUES, Queue};
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
@@ -20,7 +21,6 @@ pub(super) const MAX_IDLE_POOLS: usize = 32;
 
 pub(crate) struct Device {
     pub(crate) adapter: Adapter,
-    pub(super) queue: Mutex<vk::Queue>,
     is_lost: AtomicBool,
     pub(super) used: AtomicU64,
     pub(super) peak: AtomicU64,
@@ -32,9 +32,10 @@ pub(crate) struct Device {
     pub(super) raw: Handles,
 }
 
-/// The device and its layouts, destroyed together.
+/// The device, its queues and its layouts, destroyed together.
 pub(super) struct Handles {
     device: ash::Device,
+    pub(super) queues: Vec<Queue>,
     pub(super) set_layout: vk::DescriptorSetLayout,
     pub(super) pipeline_layout: vk::PipelineLayout,
 }
@@ -55,11 +56,8 @@ impl Device {
             allocation_sizes: AllocationSizes::new(32 * MIB, 16 * MIB),
         })
         .map_err(|error| Error::Driver(error.to_string()))?;
-        // SAFETY: the device was created with one queue of this family.
-        let queue = Mutex::new(unsafe { raw.get_device_queue(adapter.queue_family, 0) });
         Ok(Arc::new(Self {
             adapter,
-            queue,
             is_lost: false.into(),
             used: 0.into(),
             peak: 0.into(),
@@ -81,12 +79,6 @@ impl Device {
         self.is_lost.fetch_or(code == vk::Result::ERROR_DEVICE_LOST, Relaxed);
         self.wait();
         code.into()
-    }
-
-    /// Waits for all submitted work, after something has failed.
-    pub(crate) fn wait(&self) {
-        // SAFETY: the lock guards the queue. The call fails only if the device is lost, and then nothing runs.
-        let _ = unsafe { self.raw.queue_wait_idle(*self.queue.lock()) };
     }
 
     /// The bytes of all live buffers, and the most that there have been.
@@ -121,13 +113,15 @@ impl Handles {
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(has.int16);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
+            .timeline_semaphore(true)
             .uniform_buffer_standard_layout(true)
             .shader_float16(has.float16)
             .vulkan_memory_model(cooperative_matrix)
             .shader_int8(has.int8)
             .storage_buffer8_bit_access(has.int8);
+        let priorities = &[1.0; MAX_QUEUES][..if has.queues { MAX_QUEUES } else { 1 }];
         let queues =
-            [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(&[1.0])];
+            [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(priorities)];
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
@@ -154,16 +148,26 @@ impl Handles {
             extensions.push(super::bfloat16::NAME.as_ptr());
             info = info.push_next(&mut bf16);
         }
+        if has.host_import {
+            extensions.push(ash::ext::external_memory_host::NAME.as_ptr());
+        }
         if adapter.is_subset {
             extensions.push(ash::khr::portability_subset::NAME.as_ptr());
         }
         let info = info.enabled_extension_names(&extensions);
-        let _guard = DEVICES.lock();
+        let guard = DEVICES.lock();
         // SAFETY: only features that the adapter reported are enabled.
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
+        drop(guard);
         #[cfg(test)]
         let device = super::faulty::wrap(adapter, device);
-        Ok(Self { device, set_layout: vk::DescriptorSetLayout::null(), pipeline_layout: vk::PipelineLayout::null() })
+        let set_layout = vk::DescriptorSetLayout::null();
+        let mut handles = Self { device, queues: Vec::new(), set_layout, pipeline_layout: vk::PipelineLayout::null() };
+        for index in 0..priorities.len() as u32 {
+            // SAFETY: the device was created with so many queues of this family.
+            handles.queues.push(unsafe { Queue::new(&handles.device, adapter.queue_family, index) }?);
+        }
+        Ok(handles)
     }
 
     /// A kernel's arguments are push constants or, if too many, a window of a uniform buffer.
@@ -199,6 +203,9 @@ impl Drop for Handles {
         // SAFETY: every other object of the device held an `Arc` of it, and so is gone; every
         // submission was waited for. Destroying a null handle does nothing.
         unsafe {
+            for queue in &self.queues {
+                queue.destroy(&self.device);
+            }
             self.destroy_pipeline_layout(self.pipeline_layout, None);
             self.destroy_descriptor_set_layout(self.set_layout, None);
             self.destroy_device(None);

@@ -13,6 +13,8 @@ mod device;
 pub(crate) mod faulty;
 mod instance;
 mod pipeline;
+mod queue;
+mod shared_memory;
 
 pub(crate) use adapter::{Adapter, Features, Fragment, Limits};
 pub(crate) use buffer::{Buffer, Location, Region};
@@ -20,3 +22,5 @@ pub(crate) use commands::{Commands, Fence, Recorder, Timestamps};
 pub(crate) use device::Device;
 pub(crate) use instance::Instance;
 pub(crate) use pipeline::{ArgumentBuffer, MAX_ARGUMENT_BYTES, Pipeline};
+pub(crate) use queue::Event;
+pub(crate) use shared_memory::SharedMemory;

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use ferrule_runtime::Data;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
+use parking_lot::Mutex;
 
 use super::host_copy::{copy, copy_pieces};
 use crate::context::{Context, Failure};
-use crate::driver::{Buffer, Commands, Device, Location};
+use crate::driver::{Buffer, Commands, Device, Fence, Location};
 use crate::error::Error;
+use crate::link::SentTensor;
 use crate::tensor::GpuTensor;
 
 /// An output of at least this many bytes is not copied out of its staging buffer: the caller's tensor borrows the
@@ -20,6 +22,9 @@ use crate::tensor::GpuTensor;
 const MIN_ZERO_COPY_BYTES: usize = 32 << 10;
 /// Bounds the pinned memory that a caller who keeps all outputs can hold. Beyond it outputs are copied.
 const MAX_ZERO_COPY_BUFFERS: usize = 3;
+/// A small output that stays on the device goes to the same buffer as last time, if that is free. The kernels' arguments then
+/// need no update.
+const MAX_REUSED_BYTES: usize = 64 << 10;
 /// The pieces in which a large input is staged. The device fetches each as soon as it is there.
 const PIECE_BYTES: usize = 2 << 20;
 
@@ -51,11 +56,26 @@ pub(super) struct InputBinding {
     pub(super) buffer: Arc<Buffer>,
     /// What comes from the host.
     host: Option<Tensor>,
+    /// A [`SentTensor`] that comes from another device.
+    sent: Option<Data>,
 }
 
 impl InputBinding {
+    fn on_device(buffer: Arc<Buffer>) -> Self {
+        Self { buffer, host: None, sent: None }
+    }
+
+    fn sent(&self) -> Option<&SentTensor> {
+        self.sent.as_ref()?.downcast()
+    }
+
     pub(super) fn copied_bytes(&self) -> usize {
-        self.host.as_ref().map_or(0, |tensor| tensor.bytes().len())
+        if self.host.is_some() || self.sent.is_some() { self.buffer.len() } else { 0 }
+    }
+
+    /// Lets go of a host tensor, which has been staged, but not of what the device still reads.
+    pub(super) fn staged(self) -> Self {
+        Self { host: None, ..self }
     }
 }
 
@@ -75,7 +95,18 @@ impl Input {
             && buffer.is_on(device)
         {
             self.check(buffer.len())?;
-            return Ok(InputBinding { buffer: buffer.clone(), host: None });
+            return Ok(InputBinding::on_device(buffer.clone()));
+        }
+        if let Some(sent) = data.downcast::<SentTensor>().filter(|sent| sent.incoming.is_on(device)) {
+            self.check(sent.len())?;
+            let buffer = match self.device_buffer {
+                // A later run may write a host tensor to the same buffer.
+                None if device.adapter.features.mapping => {
+                    self.device_buffer.insert(Arc::new(Buffer::pooled(device, self.bytes, Location::Mapped)?)).clone()
+                }
+                _ => device_buffer(&mut self.device_buffer, device, self.bytes)?,
+            };
+            return Ok(InputBinding { sent: Some(data.clone()), ..InputBinding::on_device(buffer) });
         }
         let tensor = data.to_host()?;
         self.check(tensor.bytes().len())?;
@@ -85,36 +116,48 @@ impl Input {
                 None => Buffer::pooled(device, self.bytes, Location::Mapped)?,
             };
             copy(tensor.bytes(), buffer.bytes_mut())?;
-            return Ok(InputBinding {
-                buffer: self.device_buffer.insert(Arc::new(buffer)).clone(),
-                host: Some(tensor),
-            });
+            let buffer = self.device_buffer.insert(Arc::new(buffer)).clone();
+            return Ok(InputBinding { host: Some(tensor), ..InputBinding::on_device(buffer) });
         }
         let buffer = device_buffer(&mut self.device_buffer, device, self.bytes)?;
         if self.staging.is_none() {
             self.staging = Some(Staging::new(device, &buffer)?);
         }
-        Ok(InputBinding { buffer, host: Some(tensor) })
+        Ok(InputBinding { host: Some(tensor), ..InputBinding::on_device(buffer) })
     }
 
     /// The source and the target of the copy that the run must begin with, if any.
     pub(super) fn pending_copy<'a>(&'a self, binding: &'a InputBinding) -> Option<[&'a Buffer; 2]> {
+        if let Some(sent) = binding.sent() {
+            return Some([&sent.incoming, &binding.buffer]);
+        }
         let staging = self.staging.as_ref().filter(|staging| binding.host.is_some() && staging.pieces.is_empty())?;
         Some([&staging.buffer, &binding.buffer])
     }
 
-    /// Puts a host tensor where the device can copy it from, and starts to upload a large one.
+    /// Whether the run begins with a copy, or follows those of staged pieces.
+    pub(super) fn is_copied(&self, binding: &InputBinding) -> bool {
+        binding.sent.is_some() || (binding.host.is_some() && self.staging.is_some())
+    }
+
+    /// Puts a host tensor where the device can copy it from, and starts to upload a large one. It waits for a tensor that another
+    /// device sends.
     ///
     /// # Safety
-    /// If it succeeds, the caller must wait for the queue before `self` is used again or dropped.
+    /// If it succeeds, the caller must wait for the fence before `self` is used again or dropped.
     #[allow(unsafe_code, reason = "submits commands")]
-    pub(super) unsafe fn stage(&mut self, binding: &InputBinding) -> Result<(), Error> {
-        let (Some(tensor), Some(Staging { buffer, pieces })) = (&binding.host, &mut self.staging) else {
-            return Ok(());
+    pub(super) unsafe fn stage(&mut self, binding: &InputBinding, fence: &mut Fence) -> Result<(), Failure> {
+        let outcome = match (binding.sent(), &binding.host, &mut self.staging) {
+            (Some(sent), ..) => sent.wait().map_err(Failure::from),
+            (None, Some(tensor), Some(Staging { buffer, pieces })) => {
+                let fence = Mutex::new(fence);
+                // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
+                let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { fence.lock().submit([piece]) });
+                copy_pieces(tensor.bytes(), buffer.bytes_mut(), PIECE_BYTES, submit).map_err(Failure::from)
+            }
+            _ => Ok(()),
         };
-        // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
-        let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { piece.submit() });
-        copy_pieces(tensor.bytes(), buffer.bytes_mut(), PIECE_BYTES, submit).inspect_err(|_| buffer.device().wait())
+        outcome.inspect_err(|_| binding.buffer.device().wait())
     }
 
     fn check(&self, bytes: usize) -> ferrule_runtime::Result<()> {
@@ -147,6 +190,8 @@ pub(super) struct Output {
     pub(super) dtype: DType,
     pub(super) shape: Shape,
     device_buffer: Option<Arc<Buffer>>,
+    /// Where it last stayed on the device, if it is small.
+    kept: Option<Arc<Buffer>>,
     staging: Vec<Arc<Buffer>>,
 }
 
@@ -172,7 +217,7 @@ impl Output {
     pub(super) fn new(device: &Device, dtype: DType, shape: Shape) -> Result<Self, Failure> {
         let bytes = Tensor::bytes_needed(dtype, &shape)?;
         Buffer::check_len(device, bytes)?;
-        Ok(Self { bytes, dtype, shape, device_buffer: None, staging: Vec::new() })
+        Ok(Self { bytes, dtype, shape, device_buffer: None, kept: None, staging: Vec::new() })
     }
 
     pub(super) fn device_bytes(&self) -> usize {
@@ -183,7 +228,12 @@ impl Output {
     pub(super) fn binding(&mut self, device: &Arc<Device>, keep: bool) -> Result<OutputBinding, Error> {
         let new = |location| Buffer::pooled(device, self.bytes, location).map(Arc::new);
         if keep {
-            return new(Location::Device).map(OutputBinding::kept);
+            let unshared = self.kept.take().and_then(Arc::into_inner).map(Arc::new);
+            let buffer = unshared.map_or_else(|| new(Location::Device), Ok)?;
+            if self.bytes <= MAX_REUSED_BYTES {
+                self.kept = Some(buffer.clone());
+            }
+            return Ok(OutputBinding::kept(buffer));
         }
         let free = self.staging.iter_mut().position(|staging| Arc::get_mut(staging).is_some());
         if free.is_none() {

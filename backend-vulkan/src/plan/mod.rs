@@ -34,7 +34,7 @@ pub(crate) use self::templates::StepInfo;
 use self::templates::StepTemplates;
 use self::timing::Timing;
 use crate::context::Failure;
-use crate::driver::{Buffer, Commands, Fence, Location, Recorder, Region};
+use crate::driver::{Buffer, Commands, Fence, Region};
 use crate::error::Error;
 use crate::executable::CompiledGraph;
 use crate::tensor::GpuTensor;
@@ -45,8 +45,6 @@ const MAX_RECORDINGS: usize = 8;
 const MIN_GROWTH: usize = 256;
 /// The submissions that are in flight at once. A run can be interrupted between such batches.
 const MAX_IN_FLIGHT: usize = 2;
-/// A smaller arena comes from the buffer pool, and has some spare capacity.
-const MIN_UNPOOLED_ARENA_BYTES: usize = 256 << 10;
 
 pub(crate) struct RecordedPlan {
     compiled: CompiledGraph,
@@ -57,7 +55,7 @@ pub(crate) struct RecordedPlan {
     outputs: Vec<Output>,
     layout: ArenaLayout,
     live_bytes: usize,
-    arena: Buffer,
+    arena: Arc<Buffer>,
     faults: FaultReports,
     /// The one that ran last is the last.
     recordings: Vec<Recording>,
@@ -65,9 +63,16 @@ pub(crate) struct RecordedPlan {
     is_resized: bool,
     upload: Commands,
     download: Commands,
+    /// Whether those commands copy nothing, and so serve every run that leaves all outputs on the device.
+    has_empty_download: bool,
     fence: Fence,
-    /// The ports' buffers, while a run that was submitted has not been waited for.
-    in_flight: Option<Vec<Arc<Buffer>>>,
+    in_flight: Option<InFlight>,
+}
+
+/// The ports of a run that was submitted, and has not been waited for.
+struct InFlight {
+    _inputs: Vec<InputBinding>,
+    outputs: Vec<Arc<Buffer>>,
 }
 
 impl Drop for RecordedPlan {
@@ -93,10 +98,10 @@ impl Plan for RecordedPlan {
     }
 
     fn wait(&mut self) -> ferrule_runtime::Result<()> {
-        let Some(ports) = self.in_flight.take() else { return Ok(()) };
+        let Some(run) = self.in_flight.take() else { return Ok(()) };
         self.fence.wait().map_err(|error| self.compiled.context.report(error))?;
         self.faults.check(&self.compiled, &self.templates)?;
-        self.faults.check_overflows(&self.compiled, tensors(&self.compiled, &self.outputs, &ports[self.inputs.len()..]))
+        self.faults.check_overflows(&self.compiled, tensors(&self.compiled, &self.outputs, &run.outputs))
     }
 
     fn repeat(&mut self, call: Call<'_>, passes: Passes<'_>) -> ferrule_runtime::Result<Option<Vec<Data>>> {
@@ -136,7 +141,7 @@ impl RecordedPlan {
             sizes: sizes.clone(),
             choices: choices.clone(),
             live_bytes: layout.live_bytes(compiled),
-            arena: arena(compiled, layout.temporaries(compiled, &templates).1)?,
+            arena: compiled.lane.arena(device, layout.temporaries(compiled, &templates).1)?,
             templates,
             inputs,
             outputs,
@@ -146,7 +151,8 @@ impl RecordedPlan {
             is_resized: false,
             upload: Commands::new(device)?,
             download: Commands::new(device)?,
-            fence: Fence::new(device)?,
+            has_empty_download: false,
+            fence: Fence::on_queue(device, compiled.lane.queue)?,
             in_flight: None,
         })
     }
@@ -183,7 +189,7 @@ impl RecordedPlan {
         let (temporaries, bytes) = self.layout.temporaries(compiled, templates);
         if bytes > self.arena.len() {
             self.recordings.clear();
-            self.arena = arena(compiled, bytes)?;
+            self.arena = compiled.lane.arena(&compiled.context.device, bytes)?;
         }
         let addresses = Addresses {
             layout: &self.layout,
@@ -217,6 +223,9 @@ impl RecordedPlan {
             };
             output_bindings.push(binding);
         }
+        for input in &input_bindings {
+            self.fence.after_writes_to(&input.buffer);
+        }
         let regions = regions(&input_bindings, &output_bindings);
         self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
         Ok((input_bindings, output_bindings))
@@ -234,54 +243,74 @@ impl RecordedPlan {
             recording.timing = Some(Timing::new(&compiled.context.device, &recording.dispatches, &recording.steps)?);
         }
         let timing = if call.events.is_some() { recording.timing.as_ref() } else { None };
-        self.upload.record(|recorder| {
-            if let Some(timing) = timing {
-                timing.begin(recorder);
-            }
-            let copies =
-                self.inputs.iter().zip(&input_bindings).filter_map(|(input, binding)| input.pending_copy(binding));
-            copy_all(recorder, copies.chain(recording.dispatches.arguments_to_copy()));
-            recorder.full_barrier();
-        })?;
-        self.download.record(|recorder| {
-            if let Some(timing) = timing {
-                timing.before_download(recorder);
-            }
-            copy_all(
-                recorder,
-                self.outputs.iter().zip(&output_bindings).filter_map(|(output, binding)| output.pending_copy(binding)),
-            );
-            recorder.host_barrier();
-            if let Some(timing) = timing {
-                timing.end(recorder);
-            }
-        })?;
+        let inputs = || self.inputs.iter().zip(&input_bindings);
+        let arguments = recording.dispatches.arguments_to_copy();
+        // Every run ends with a barrier, so one that copies nothing needs none at its start.
+        let uploads = timing.is_some() || arguments.is_some() || inputs().any(|(input, binding)| input.is_copied(binding));
+        if uploads {
+            self.upload.record(|recorder| {
+                if let Some(timing) = timing {
+                    timing.begin(recorder);
+                }
+                recorder.copy_all(inputs().filter_map(|(input, binding)| input.pending_copy(binding)).chain(arguments));
+                recorder.full_barrier();
+            })?;
+        }
+        let downloads = || self.outputs.iter().zip(&output_bindings).filter_map(|(own, binding)| own.pending_copy(binding));
+        let is_empty = timing.is_none() && downloads().next().is_none();
+        if !(is_empty && self.has_empty_download) {
+            self.has_empty_download = false;
+            self.download.record(|recorder| {
+                if let Some(timing) = timing {
+                    timing.before_download(recorder);
+                }
+                if !is_empty {
+                    recorder.copy_all(downloads());
+                }
+                recorder.host_barrier();
+                if let Some(timing) = timing {
+                    timing.end(recorder);
+                }
+            })?;
+            self.has_empty_download = is_empty;
+        }
 
         let start = Instant::now();
         for (input, binding) in self.inputs.iter_mut().zip(&input_bindings) {
             // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
-            unsafe { input.stage(binding) }?;
+            unsafe { input.stage(binding, &mut self.fence) }?;
         }
         let staging = binding_time + start.elapsed();
         let (before_writes, rest) = match timing {
             Some(timing) => (&[][..], &timing.submissions),
             None => (&recording.before_writes[..], &recording.rest),
         };
-        let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
-        let mut upload = Some(&self.upload);
-        for batch in before_writes.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
+        // A queued run overwrites no more than the slots of a cache, which it may do even if it fails.
+        let (checked, unchecked) = if is_queued { (&[][..], before_writes) } else { (before_writes, &[][..]) };
+        let all: Vec<&Commands> = unchecked.iter().chain(rest).collect();
+        let (early, last) = all.split_at(all.len().saturating_sub(MAX_IN_FLIGHT));
+        let checked: Vec<&Commands> = checked.iter().collect();
+        let mut upload = if uploads { Some(&self.upload) } else { None };
+        let lane = compiled.lane.lock();
+        for batch in checked.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
             // SAFETY: the plan or the bindings hold all that the commands name, the arguments point at it, and binding
             // has checked that operands lie in their buffers. No tensor shares a destination.
-            unsafe { self.fence.start_separately(upload.take(), batch, None) }?;
+            unsafe { self.fence.start_separately(upload.take(), batch, None, false) }?;
             self.fence.wait()?;
             self.faults.check(compiled, &self.templates)?;
             limits::check().map_err(Error::from)?;
         }
         // SAFETY: as above. A queued run keeps the bindings' buffers, and the plan waits before it changes or is dropped.
-        unsafe { self.fence.start_separately(upload, last, Some(&self.download)) }?;
+        let event = unsafe { self.fence.start_separately(upload, last, Some(&self.download), is_queued) }?;
+        drop(lane);
+        let uploaded_bytes = input_bindings.iter().map(InputBinding::copied_bytes).sum();
         if is_queued {
-            let inputs = input_bindings.iter().map(|input| &input.buffer);
-            self.in_flight = Some(inputs.chain(output_bindings.iter().map(|output| &output.buffer)).cloned().collect());
+            let outputs: Vec<_> = output_bindings.iter().map(|output| output.buffer.clone()).collect();
+            if let Some(event) = event {
+                outputs.iter().for_each(|buffer| buffer.set_written_by(event));
+            }
+            let inputs = input_bindings.into_iter().map(InputBinding::staged).collect();
+            self.in_flight = Some(InFlight { _inputs: inputs, outputs });
         } else {
             self.fence.wait()?;
             self.faults.check(compiled, &self.templates)?;
@@ -289,10 +318,7 @@ impl RecordedPlan {
             self.faults.check_overflows(compiled, tensors(compiled, &self.outputs, buffers))?;
         }
 
-        let bytes = [
-            input_bindings.iter().map(InputBinding::copied_bytes).sum(),
-            output_bindings.iter().map(OutputBinding::copied_bytes).sum(),
-        ];
+        let bytes = [uploaded_bytes, output_bindings.iter().map(OutputBinding::copied_bytes).sum()];
         let start = Instant::now();
         let mut results = Vec::with_capacity(self.outputs.len());
         for (position, (output, binding)) in self.outputs.iter().zip(output_bindings).enumerate() {
@@ -334,11 +360,6 @@ fn regions(inputs: &[InputBinding], outputs: &[OutputBinding]) -> Vec<Region> {
     buffers.map(|buffer| buffer.region()).collect()
 }
 
-fn arena(compiled: &CompiledGraph, bytes: usize) -> Result<Buffer, Error> {
-    let allocate = if bytes < MIN_UNPOOLED_ARENA_BYTES { Buffer::pooled } else { Buffer::new };
-    allocate(&compiled.context.device, bytes, Location::Device)
-}
-
 fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<Output>), Failure> {
     let device = &compiled.context.device;
     let mut inputs = Vec::new();
@@ -352,10 +373,3 @@ fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<
     Ok((inputs, outputs))
 }
 
-/// Records each `[from, to]` copy, after all earlier work.
-fn copy_all<'a>(recorder: &mut Recorder<'_>, copies: impl Iterator<Item = [&'a Buffer; 2]>) {
-    recorder.full_barrier();
-    for [from, to] in copies {
-        recorder.copy((from, 0), (to, 0), from.len());
-    }
-}

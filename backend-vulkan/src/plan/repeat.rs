@@ -10,7 +10,7 @@ use ferrule_runtime::{Call, Data, Passes};
 use super::io::OutputBinding;
 use super::recording::Addresses;
 use super::submissions::runs_per_submission;
-use super::{RecordedPlan, copy_all, regions};
+use super::{RecordedPlan, regions};
 use crate::context::Failure;
 use crate::dispatches::Dispatches;
 use crate::driver::{Commands, Region};
@@ -84,10 +84,8 @@ impl RecordedPlan {
             }
         };
         recorded.dispatches.point_at(&regions(&input_bindings, &output_bindings));
-        self.upload.record(|recorder| {
-            copy_all(recorder, recorded.dispatches.arguments_to_copy().into_iter());
-            recorder.full_barrier();
-        })?;
+        self.upload.record(|recorder| recorded.dispatches.record_arguments(recorder))?;
+        let _lane = compiled.lane.lock();
         let mut upload = Some(&self.upload);
         let mut left = passes.count;
         while left > 0 {

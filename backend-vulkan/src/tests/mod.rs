@@ -58,7 +58,7 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
         recordings: Default::default(),
     };
     choose(&mut context);
-    Vulkan { context: Arc::new(context) }
+    Vulkan::of(Arc::new(context))
 }
 
 /// Opens the device anew, with other features or limits.
@@ -67,7 +67,7 @@ fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulka
     let mut adapter = adapters.swap_remove(best(&adapters));
     adapter.limits.knows_cores = true;
     configure(&mut adapter);
-    Vulkan { context: Context::new("vulkan".into(), adapter, tiles).unwrap() }
+    Vulkan::of(Context::new("vulkan".into(), adapter, tiles).unwrap())
 }
 
 /// Values in −1..1 without a short period.
