@@ -76,7 +76,7 @@ def test_bf16_goes_through_a_run(device: str) -> None:
     theirs = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, TensorProto.BFLOAT16)
     (output,) = session.run_with_ort_values(None, {"x": Foreign(theirs)})
     assert output.numpy().tolist() == [3, -6]
-    assert onnxruntime.OrtValue.from_dlpack(output).data_ptr() == output.data_ptr()
+    assert onnxruntime.OrtValue.from_dlpack(output._get_c_value()).data_ptr() == output.data_ptr()
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,10 @@ class OrtValue:
         shape = f" {self.shape()}" if self.is_tensor() else ""
         return f"<ferrule.OrtValue {self.data_type() or 'empty'}{shape} on {self.device_name()}>"
 
+    def _get_c_value(self) -> OrtValue:
+        """What callers hand to `from_dlpack`, because ONNX Runtime's own class long lacked `__dlpack__`."""
+        return self
+
     def _numbers(self) -> Buffer | Value:
         if isinstance(self._content, (Buffer, Value)):
             return self._content
