@@ -117,7 +117,8 @@ mod gpu {
     }
 
     fn open_shared(index: Option<usize>, has_spares: bool) -> Result<Arc<dyn Backend>, vulkan::Error> {
-        let key = Request { process: std::process::id(), index, options: vulkan::DeviceOptions::from_env()?, has_spares };
+        let key =
+            Request { process: std::process::id(), index, options: vulkan::DeviceOptions::from_env()?, has_spares };
         let known = OPEN.lock().iter().filter(|(own, _)| *own == key).find_map(|(_, gpu)| gpu.upgrade());
         if let Some(gpu) = known.filter(|gpu| !gpu.is_lost()) {
             return Ok(gpu);

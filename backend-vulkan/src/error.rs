@@ -2,7 +2,8 @@
 
 use ash::vk;
 
-const FEATURE_NAMES: &str = "i8, i16, i64, f16, f64, subgroups, dot, matrices, bf16, layouts, mapping, sharing, queues and import";
+const FEATURE_NAMES: &str =
+    "i8, i16, i64, f16, f64, subgroups, dot, matrices, bf16, layouts, mapping, sharing, queues and import";
 
 /// A failure to find, open or use a Vulkan device.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -180,6 +180,9 @@ pub(crate) fn answer(model: &mut LanguageModel, request: Request, json: bool) ->
 
 /// Prints at once. A model's text keeps its lines, but may not control the terminal.
 fn stream(text: &str) -> io::Result<()> {
+    if !crate::ranks::is_root() {
+        return Ok(());
+    }
     let is_shown = |character: &char| matches!(character, '\n' | '\t') || !text::controls_terminal(*character);
     let mut out = io::stdout();
     out.write_all(text.chars().filter(is_shown).collect::<String>().as_bytes())?;

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use ferrule_api::parallel::{Parallel, Strategy};
+use ferrule_api::{Session, Stream};
 
 static RANK: OnceLock<usize> = OnceLock::new();
 
@@ -18,6 +19,19 @@ pub(crate) fn is_root() -> bool {
     rank().is_none_or(|rank| rank == 0)
 }
 
+/// A stream with these `ties`. Without any, the other ranks leave all outputs where they are, so that they go only to rank 0.
+pub(crate) fn stream(session: &Session, ties: &[(String, String)]) -> Result<Stream> {
+    let mut stream = Stream::new(session, ties)?;
+    if !is_root() && ties.is_empty() {
+        for port in session.signature().outputs.iter().filter(|port| !port.sequence) {
+            stream = stream.keeping(&port.name)?;
+        }
+    }
+    Ok(stream)
+}
+
+#[cfg(feature = "llm")]
+pub(crate) use world::from_root;
 pub(crate) use world::{join, leave, peak_memories};
 
 #[cfg(feature = "mpi")]
@@ -47,6 +61,14 @@ mod world {
         world().take();
     }
 
+    /// The text that `read` gives on rank 0, which alone has standard input.
+    #[cfg(feature = "llm")]
+    pub(crate) fn from_root(read: impl FnOnce() -> Result<String>) -> Result<String> {
+        let Some(world) = world().as_ref().map(Mpi::round) else { return read() };
+        let own = if is_root() { read().inspect_err(|error| world.fail(error))? } else { String::new() };
+        Ok(String::from_utf8(world.broadcast(0, &Tensor::vector(own.into_bytes()))?.to_vec()?)?)
+    }
+
     /// The peak memory of each rank's process.
     pub(crate) fn peak_memories() -> Result<Option<Vec<u64>>> {
         let Some(mpi) = &*world() else { return Ok(None) };
@@ -63,6 +85,11 @@ mod world {
     }
 
     pub(crate) fn leave() {}
+
+    #[cfg(feature = "llm")]
+    pub(crate) fn from_root(read: impl FnOnce() -> Result<String>) -> Result<String> {
+        read()
+    }
 
     pub(crate) fn peak_memories() -> Result<Option<Vec<u64>>> {
         Ok(None)

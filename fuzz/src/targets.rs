@@ -183,7 +183,7 @@ pub fn cache(content: &[u8]) {
 /// The description of a cluster: read, and used to plan the split of a small model.
 pub fn cluster(file: &[u8]) {
     let Ok(cluster) = String::from_utf8_lossy(file).parse::<Cluster>() else { return };
-    if let Ok(forecast) = plan(&SMALL_MODEL.0, &SMALL_MODEL.1, &cluster, None) {
+    if let Ok(forecast) = plan(&SMALL_MODEL.0, &SMALL_MODEL.1, &cluster, None, Default::default()) {
         black_box(forecast.best());
     }
 }

@@ -6,12 +6,17 @@ use ferrule_runtime::{DeviceKind, Result};
 
 use crate::{LanguageModel, Request};
 
-const WARM_UP: Duration = Duration::from_secs(1);
-
 /// Made-up prompts. No two start alike, so that none is found in the cache.
-#[derive(Default)]
 pub struct Bench {
+    /// How long a GPU is kept busy before it is timed. Processes that share a model need zero, to make the same calls.
+    pub warm_up_time: Duration,
     prompts: usize,
+}
+
+impl Default for Bench {
+    fn default() -> Self {
+        Self { warm_up_time: Duration::from_secs(1), prompts: 0 }
+    }
 }
 
 impl Bench {
@@ -32,7 +37,7 @@ impl Bench {
         self.prompt(model, tokens, 1)?;
         let started = Instant::now();
         let is_gpu = model.session().backends()[0].device().kind != DeviceKind::Cpu;
-        while is_gpu && started.elapsed() < WARM_UP {
+        while is_gpu && started.elapsed() < self.warm_up_time {
             self.prompt(model, tokens, 1)?;
         }
         Ok(())

@@ -14,13 +14,13 @@ use crate::manual_pipeline;
 use crate::mesh::{Mesh, Strategy};
 use crate::process_group::ProcessGroup;
 use crate::sharding_plan::{Warning, WarningKind};
-use crate::shares::Capacity;
+use crate::shares::{Capacity, are_equally_fast};
 use crate::stages::balanced_stages;
 
 /// A backend that splits each graph over several devices. Clones share the devices.
 ///
 /// Each device is given as a list of backends, as for a session: the device itself, and then its fallbacks. Devices may
-/// differ and may repeat. Values pass between them through host memory, and outputs are returned on the host.
+/// differ and may repeat. An output that is kept, as a KV cache is, stays in pieces on the devices that computed it.
 #[derive(Clone)]
 pub struct Parallel {
     pub(crate) group: Arc<ProcessGroup>,
@@ -44,8 +44,8 @@ impl Parallel {
 
     /// Splits over MPI ranks, each of which brings one device.
     ///
-    /// All ranks must make the same calls in the same order, with the same model and inputs; this is checked. Every
-    /// rank gets all outputs.
+    /// All ranks must make the same calls in the same order, with the same model and inputs; this is checked. A rank gets
+    /// the outputs that it does not keep. To download one that it has kept is a call too, which all ranks must make.
     #[cfg(feature = "mpi")]
     pub fn across(mpi: crate::collective::Mpi, device: Vec<Arc<dyn Backend>>, strategy: Strategy) -> Result<Self> {
         Self::with_group(ProcessGroup::across(mpi, device)?, strategy)
@@ -81,6 +81,12 @@ impl Parallel {
         Ok(Self { speeds: Some(speeds.into()), ..self })
     }
 
+    /// How tensors get from one rank of this process to another, once a model has been compiled. `None` if they pass through the
+    /// host as ordinary tensors.
+    pub fn link(&self, from: usize, to: usize) -> Option<&str> {
+        Some(self.group.checked_links()?.get(from)?.to(to)?.description())
+    }
+
     /// The speeds of the devices and of the link between them. The first call measures them, for a few seconds.
     pub fn measure(&self) -> Result<Cluster> {
         let mut measured = self.measured.lock();
@@ -95,7 +101,7 @@ impl Parallel {
     /// The speed and memory of each rank. Devices are timed for this only if they differ.
     pub(crate) fn capacities(&self, mesh: Mesh) -> Result<Vec<Capacity>> {
         let devices = &self.group.devices;
-        let are_alike = devices.iter().all(|device| device.name == devices[0].name);
+        let are_alike = are_equally_fast(devices.iter().map(|device| &device.name));
         let speeds = match &self.speeds {
             Some(speeds) => speeds.to_vec(),
             None if are_alike || mesh == Mesh::SINGLE || self.has_manual_stages => vec![1.0; devices.len()],

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use ferrule_runtime::compiler::placement::rematerialized;
 use ferrule_runtime::graph::{Graph, Node, Op, Value};
 
 pub(crate) struct Subgraph {
@@ -14,41 +15,16 @@ pub(crate) struct Subgraph {
     pub(crate) outputs: Vec<Value>,
 }
 
-/// For each node, whether it depends on an input of the graph.
-pub(crate) fn depends_on_input(graph: &Graph) -> Vec<bool> {
-    let mut depends = vec![false; graph.len()];
-    for node in graph.nodes() {
-        depends[node.index()] = *node.op() == Op::Input || node.inputs().any(|input| depends[input.index()]);
-    }
-    depends
-}
-
-/// For each node, whether it is a view or depends on no input. Such a node is rematerialised: every subgraph that reads
-/// it gets its own copy, so weights and broadcasts never cross a cut.
-pub(crate) fn rematerialized(graph: &Graph) -> Vec<bool> {
-    let depends = depends_on_input(graph);
-    graph.nodes().map(|node| !depends[node.index()] || matches!(node.op(), Op::View(_))).collect()
-}
-
-/// The subgraph of each node: the one that `earliest` gives, or a later one if an input is computed there.
+/// The subgraph of each node: the one that `earliest` gives, or a later one if an input is computed there. `earliest` is not
+/// asked about inputs and [rematerialised](rematerialized) nodes.
 pub(crate) fn assign_nodes(graph: &Graph, earliest: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
+    let is_rematerialized = rematerialized(graph);
     let mut assignment = vec![0; graph.len()];
     for node in graph.nodes() {
-        let after_inputs = node.inputs().map(|input| assignment[input.index()]).max().unwrap_or(0);
-        assignment[node.index()] = earliest(node).max(after_inputs);
+        let own = if is_rematerialized[node.index()] || *node.op() == Op::Input { 0 } else { earliest(node) };
+        assignment[node.index()] = node.inputs().map(|input| assignment[input.index()]).fold(own, usize::max);
     }
     assignment
-}
-
-/// Like [`assign_nodes`], but `earliest` is not asked about inputs and [rematerialised](rematerialized) nodes.
-pub(crate) fn assign_computed_nodes(graph: &Graph, earliest: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
-    let is_rematerialized = rematerialized(graph);
-    assign_nodes(
-        graph,
-        |node| {
-            if is_rematerialized[node.index()] || *node.op() == Op::Input { 0 } else { earliest(node) }
-        },
-    )
 }
 
 /// Cuts `graph` into `count` subgraphs, given the subgraph of each node. An output of the graph comes from the subgraph

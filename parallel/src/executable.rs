@@ -1,24 +1,28 @@
-//! A graph that is compiled for a process group, and its calls.
+//! A graph that is compiled for a process group, and bound to the sizes of a call.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
-use std::time::Instant;
 
-use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Tensor};
+use ferrule_runtime::compiler::cost::flops;
+use ferrule_runtime::graph::{Bindings, DType, Graph, Node, Op, Shape, Type};
 use ferrule_runtime::{
-    Call, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Plan, PlanStats, Result,
+    Backend, BackendList, Call, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Plan, PlanStats,
+    Result,
 };
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::Parallel;
-use crate::collective::{Collectives, Traffic};
-use crate::cost::{CostEstimate, estimate_splits, min_arithmetic_intensity};
+use crate::call::SplitCall;
+use crate::collective::Collectives;
+use crate::cost::{estimate_splits, min_arithmetic_intensity};
+use crate::distribution::{Distribution, Piece, Region, Slice};
+use crate::links::RankLinks;
 use crate::mesh::Mesh;
-use crate::rank_context::RankContext;
-use crate::rank_program::RankProgram;
-use crate::shard_session::ShardSession;
-use crate::sharding_plan::{MicroBatches, ShardingPlan};
+use crate::process_group::{agree, stable_hash};
+use crate::rank_graph::rank_graph;
+use crate::shard::WeightShards;
+use crate::sharding_plan::{MicroBatches, Port, ShardingPlan};
 
 pub(crate) struct ParallelExecutable {
     backend: Parallel,
@@ -31,43 +35,45 @@ enum Compilation {
         graph: Box<Graph>,
         options: Box<Options>,
     },
-    Done(Arc<ShardedGraph>),
+    Done(Arc<CompiledSplit>),
 }
 
 /// A graph that is divided over a mesh and compiled.
-struct ShardedGraph {
-    backend: Parallel,
-    plan: ShardingPlan,
-    /// One for each rank of this process.
-    programs: Vec<RankProgram<ShardSession>>,
+pub(crate) struct CompiledSplit {
+    pub(crate) backend: Parallel,
+    plan: Arc<ShardingPlan>,
+    inputs: usize,
+    outputs: Vec<Type>,
+    /// For each rank of this process, its graph if it has any work, and its links.
+    pub(crate) executables: Vec<Option<Box<dyn Executable>>>,
+    pub(crate) links: Vec<RankLinks>,
     /// A hash of the graph and the split, on which all processes must agree.
-    fingerprint: u64,
+    pub(crate) fingerprint: u64,
 }
 
-/// A [`ShardedGraph`] that is bound to sizes.
-struct ParallelPlan {
-    sharded: Arc<ShardedGraph>,
-    sizes: Bindings,
-    micro_batches: MicroBatches,
-    stats: PlanStats,
-    profile: Vec<PartitionProfile>,
+/// A [`CompiledSplit`] with the sizes of a call.
+pub(crate) struct BoundGraph {
+    pub(crate) compiled: Arc<CompiledSplit>,
+    pub(crate) sizes: Bindings,
+    /// The pieces of each input that the ranks need.
+    pub(crate) inputs: Vec<Distribution>,
+    pub(crate) outputs: Vec<OutputPort>,
+    /// Those of each rank of this process.
+    pub(crate) tasks: Vec<Vec<Task>>,
 }
 
-/// What one rank returns from a call.
-struct RankResult {
-    /// Empty unless the rank collects the outputs.
-    outputs: Vec<Tensor>,
-    profile: Vec<PartitionProfile>,
-    /// The number of transfers between devices. In a profiled call this and their bytes are summed over all ranks.
-    transfers: usize,
-    transfer_bytes: usize,
+pub(crate) struct OutputPort {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    pub(crate) distribution: Arc<Distribution>,
 }
 
-/// A hash that is the same in every process.
-fn stable_hash(value: impl Hash) -> u64 {
-    let mut hasher = Xxh3::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+/// One rank's work on one micro-batch.
+pub(crate) struct Task {
+    pub(crate) sizes: Bindings,
+    /// For each input and output of the rank's graph, its position in the call, and which of its pieces it is.
+    pub(crate) inputs: Vec<(usize, usize)>,
+    pub(crate) outputs: Vec<(usize, usize)>,
 }
 
 /// A hash of what a graph computes, including every byte of its weights.
@@ -87,54 +93,151 @@ fn content_hash(graph: &Graph) -> Result<u64> {
 
 impl ParallelExecutable {
     pub(crate) fn new(backend: &Parallel, graph: &Graph, options: &Options) -> Result<Self> {
+        let has_choice = backend.group.size() > 1 && graph.nodes().any(|node| flops(node) != 0);
         let compilation = match backend.mesh {
-            Some(mesh) => Compilation::Done(ShardedGraph::compile(backend, graph, mesh, options)?),
-            None => {
+            None if has_choice => {
                 Compilation::Deferred { graph: Box::new(graph.clone().detached()?), options: Box::new(options.clone()) }
             }
+            mesh => Compilation::Done(CompiledSplit::new(backend, graph, mesh.unwrap_or(Mesh::SINGLE), options)?),
         };
         Ok(Self { backend: backend.clone(), compilation: Mutex::new(compilation) })
     }
 
-    /// The compiled graph. If no mesh has been chosen yet, this picks the best one for `sizes` and compiles for it.
-    fn sharded(&self, sizes: &Bindings) -> Result<Arc<ShardedGraph>> {
+    /// The compiled graph. If no mesh has been chosen yet, this picks one for `sizes` and compiles for it.
+    fn compiled(&self, sizes: &Bindings) -> Result<Arc<CompiledSplit>> {
         let mut compilation = self.compilation.lock();
-        let (graph, options) = match &*compilation {
-            Compilation::Done(sharded) => return Ok(sharded.clone()),
-            Compilation::Deferred { graph, options } => (graph, options),
+        let compiled = match &*compilation {
+            Compilation::Done(compiled) => return Ok(compiled.clone()),
+            Compilation::Deferred { graph, options } => {
+                CompiledSplit::new(&self.backend, graph, self.best_mesh(graph, sizes, options)?, options)?
+            }
         };
-        let estimates = estimate_splits(graph, sizes, &self.backend.measure()?, self.backend.micro_batches)?;
-        let CostEstimate { mesh, latency, .. } = *estimates.best();
-        log::warn!("the best split is {mesh}, with a predicted {latency:.1?} for a call");
-        let sharded = ShardedGraph::compile(&self.backend, graph, mesh, options)?;
-        *compilation = Compilation::Done(sharded.clone());
-        Ok(sharded)
+        *compilation = Compilation::Done(compiled.clone());
+        Ok(compiled)
+    }
+
+    fn best_mesh(&self, graph: &Graph, sizes: &Bindings, options: &Options) -> Result<Mesh> {
+        let Parallel { group, micro_batches, .. } = &self.backend;
+        let splits = estimate_splits(graph, sizes, &self.backend.measure()?, *micro_batches, options.precision)?;
+        let best = splits.best();
+        // Offloading gives a CPU only what it must take, and of that what costs least.
+        let needs_cpu = !best.fits || (!splits.estimates[0].fits && group.devices.iter().any(|device| device.is_cpu));
+        if needs_cpu && !group.is_multi_process() && !group.devices[0].is_cpu {
+            return Ok(Mesh::SINGLE);
+        }
+        log::warn!("the best split is {}, with a predicted {:.1?} for a call", best.mesh, best.latency);
+        Ok(best.mesh)
     }
 }
 
-impl ShardedGraph {
-    fn compile(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
+impl CompiledSplit {
+    fn new(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
         let group = &backend.group;
         let capacities = backend.capacities(mesh)?;
         let speeds: Vec<u64> = capacities.iter().map(|rank| rank.speed.to_bits()).collect();
         let (plan, stages) =
             ShardingPlan::new(graph, mesh, capacities, |graph, stages| backend.assign_stages(graph, stages));
+        let plan = Arc::new(plan);
         let content = if group.is_multi_process() { content_hash(graph)? } else { 0 };
         let fingerprint = stable_hash((mesh, backend.micro_batches, speeds, content));
-        let compile_rank = |local: usize, world: &dyn Collectives| {
-            let program = match mesh.coordinates(world.rank()) {
-                Some(at) => RankProgram::new(&stages[at.stage], &plan.tensor_shares(at), at.shard)?,
-                None => RankProgram::idle(),
-            };
-            program.compile(|subgraph| ShardSession::new(subgraph, &group.local_ranks[local].backends, options))
+        let links = if mesh.pipeline * mesh.tensor > 1 {
+            group.links(options)?.to_vec()
+        } else {
+            vec![RankLinks::default(); group.local_ranks.len()]
         };
-        let programs = group.run(|| fingerprint, compile_rank)?;
-        Ok(Arc::new(Self { backend: backend.clone(), plan, programs, fingerprint }))
+
+        let shared = (group.clone(), plan.clone(), links.clone(), options.clone());
+        let executables = group.run(move |local, world| {
+            let (group, plan, links, options) = &shared;
+            if group.is_multi_process() {
+                agree(world, fingerprint, &[])?;
+            }
+            let Some(at) = mesh.coordinates(world.rank()).filter(|at| !plan.stages[at.stage].is_empty()) else {
+                return Ok(None);
+            };
+            let mut backends = group.local_ranks[local].backends.clone();
+            let list = if mesh == Mesh::SINGLE {
+                backends.extend(group.local_ranks[1..].iter().map(|other| other.backends[0].clone()));
+                BackendList::new(backends)?.offloading()
+            } else {
+                BackendList::new(backends)?
+            };
+            let own = rank_graph(plan, &stages[at.stage], at, &links[local], WeightShards::Copied)?;
+            list.compile(&own, options).map(Some)
+        })?;
+        let outputs = graph.outputs().map(|(_, node)| node.ty().clone()).collect();
+        let inputs = graph.inputs().len();
+        Ok(Arc::new(Self { backend: backend.clone(), plan, inputs, outputs, executables, links, fingerprint }))
     }
 
     /// The name in reports of a local rank's device, or of one of its fallbacks.
-    fn device_name(&self, local: usize, device: &str) -> String {
+    pub(crate) fn device_name(&self, local: usize, device: &str) -> String {
         format!("{device} (rank {})", self.backend.group.local_ranks[local].rank)
+    }
+
+    fn micro_batches(&self, sizes: &Bindings) -> Result<MicroBatches> {
+        let group = &self.backend.group;
+        let min_intensity = if group.is_one_gpu() {
+            // Its stages cannot work at once, so smaller batches would only be slower.
+            f64::INFINITY
+        } else {
+            min_arithmetic_intensity(group.devices.iter().all(|device| device.is_cpu))
+        };
+        let micro_batches = self.plan.micro_batches(sizes, self.backend.micro_batches, min_intensity)?;
+        if let Some(warning) = &micro_batches.warning {
+            self.backend.warn_once(warning);
+        }
+        Ok(micro_batches)
+    }
+}
+
+impl BoundGraph {
+    fn new(compiled: Arc<CompiledSplit>, sizes: &Bindings) -> Result<Self> {
+        let plan = &compiled.plan;
+        let local_ranks = &compiled.backend.group.local_ranks;
+        let MicroBatches { by_replica, batch_size, .. } = compiled.micro_batches(sizes)?;
+        let mut inputs = vec![Distribution::default(); compiled.inputs];
+        let mut outputs = vec![Distribution::default(); compiled.outputs.len()];
+        let mut tasks: Vec<Vec<Task>> = local_ranks.iter().map(|_| Vec::new()).collect();
+        for (replica, micro_batches) in by_replica.iter().enumerate() {
+            for rows in micro_batches {
+                let own_sizes = plan.micro_batch_sizes(sizes, rows)?;
+                let batch = plan.batch_sharding().filter(|_| rows.len() < batch_size);
+                for at in plan.mesh.of_replica(replica).filter(|at| !plan.stages[at.stage].is_empty()) {
+                    let rank = plan.mesh.rank(at);
+                    let shares = plan.tensor_shares(at);
+                    let add = |all: &mut [Distribution], port: &Port, batch_axes: Option<&Vec<Option<usize>>>| {
+                        let mut region = Region::default();
+                        if let Some(axis) = batch_axes.and_then(|axes| axes[port.position]) {
+                            region.rows = Some(Slice { axis, outer: 1, units: batch_size, range: rows.clone() });
+                        }
+                        if let Some(sharding) = &port.sharding {
+                            let units = own_sizes.size(&sharding.units)?;
+                            let outer = own_sizes.size(&sharding.outer)?;
+                            let range = shares.ranges(units, 0).swap_remove(at.shard);
+                            region.shard = Some(Slice { axis: sharding.axis, outer, units, range });
+                        }
+                        Result::<_>::Ok((port.position, all[port.position].insert(Piece { rank, region })))
+                    };
+                    let stage = &plan.stages[at.stage];
+                    let mut task = Task { sizes: own_sizes.clone(), inputs: Vec::new(), outputs: Vec::new() };
+                    for port in &stage.call_inputs {
+                        task.inputs.push(add(&mut inputs, port, batch.map(|batch| &batch.input_axes))?);
+                    }
+                    for (_, port) in &stage.call_outputs {
+                        task.outputs.push(add(&mut outputs, port, batch.map(|batch| &batch.output_axes))?);
+                    }
+                    if let Some(local) = local_ranks.iter().position(|local| local.rank == rank) {
+                        tasks[local].push(task);
+                    }
+                }
+            }
+        }
+        let mut ports = Vec::new();
+        for (Type { dtype, shape, .. }, distribution) in compiled.outputs.iter().zip(outputs) {
+            ports.push(OutputPort { dtype: *dtype, shape: sizes.shape(shape)?, distribution: Arc::new(distribution) });
+        }
+        Ok(Self { compiled, sizes: sizes.clone(), inputs, outputs: ports, tasks })
     }
 }
 
@@ -143,12 +246,16 @@ impl Executable for ParallelExecutable {
         self.splits().into_iter().flat_map(|partition| partition.kernels).collect()
     }
 
+    fn delegates(&self) -> bool {
+        true
+    }
+
     fn splits(&self) -> Vec<Partition> {
-        let Compilation::Done(sharded) = &*self.compilation.lock() else { return Vec::new() };
+        let Compilation::Done(compiled) = &*self.compilation.lock() else { return Vec::new() };
         let mut partitions = Vec::new();
-        for (local, program) in sharded.programs.iter().enumerate() {
-            for mut partition in program.subgraphs().flat_map(|own| own.session.report().unwrap_or_default().splits) {
-                partition.device.id = sharded.device_name(local, &partition.device.id);
+        for (local, executable) in compiled.executables.iter().enumerate() {
+            for mut partition in executable.iter().flat_map(|executable| executable.splits()) {
+                partition.device.id = compiled.device_name(local, &partition.device.id);
                 partitions.push(partition);
             }
         }
@@ -156,73 +263,26 @@ impl Executable for ParallelExecutable {
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
-        let sharded = self.sharded(sizes)?;
-        let is_cpu = self.backend.group.devices.iter().all(|device| device.is_cpu);
-        let micro_batches =
-            sharded.plan.micro_batches(sizes, self.backend.micro_batches, min_arithmetic_intensity(is_cpu))?;
-        if let Some(warning) = &micro_batches.warning {
-            self.backend.warn_once(warning);
-        }
-        Ok(Box::new(ParallelPlan {
-            sharded,
-            sizes: sizes.clone(),
-            micro_batches,
-            stats: PlanStats::default(),
-            profile: Vec::new(),
-        }))
+        let bound = Arc::new(BoundGraph::new(self.compiled(sizes)?, sizes)?);
+        Ok(Box::new(ParallelPlan { bound, stats: PlanStats::default(), profile: Vec::new() }))
     }
 }
 
-impl ParallelPlan {
-    /// One local rank's part of a call. `started` is when the call began, if it is profiled.
-    fn run_rank(
-        &self,
-        local: usize,
-        world: &dyn Collectives,
-        inputs: &[Tensor],
-        started: Option<Instant>,
-    ) -> Result<RankResult> {
-        let group = &self.sharded.backend.group;
-        let context = RankContext {
-            plan: &self.sharded.plan,
-            micro_batches: &self.micro_batches,
-            sizes: &self.sizes,
-            inputs,
-            world,
-            collectors: if group.is_multi_process() { 0..group.size() } else { 0..1 },
-            traffic: Traffic::default(),
-        };
-        let mut profile =
-            context.run_stage(&self.sharded.programs[local], group.local_ranks[local].device(), started)?;
-        for partition in &mut profile {
-            partition.device = self.sharded.device_name(local, &partition.device);
-        }
-        let outputs = context.collect_outputs()?;
-        let mut sent = vec![context.traffic.transfers(), context.traffic.bytes()];
-        if started.is_some() {
-            sent = world.all_reduce(&Tensor::vector(sent))?.to_vec()?;
-        }
-        Ok(RankResult { outputs, profile, transfers: sent[0] as usize, transfer_bytes: sent[1] as usize })
-    }
+struct ParallelPlan {
+    bound: Arc<BoundGraph>,
+    stats: PlanStats,
+    profile: Vec<PartitionProfile>,
 }
 
 impl Plan for ParallelPlan {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
-        let is_profiled = call.events.is_some();
-        let started = if is_profiled { Some(Instant::now()) } else { None };
-        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
-        let fingerprint = || {
-            let contents: Vec<_> = inputs.iter().map(Tensor::bytes).collect();
-            stable_hash((self.sharded.fingerprint, is_profiled, &self.sizes, contents))
-        };
-        let group = &self.sharded.backend.group;
-        let mut results = group.run(fingerprint, |local, world| self.run_rank(local, world, &inputs, started))?;
-        if is_profiled {
-            self.profile = results.iter_mut().flat_map(|result| std::mem::take(&mut result.profile)).collect();
-            self.stats.transfers = results[0].transfers;
-            self.stats.transfer_bytes = results[0].transfer_bytes;
+        let (outputs, result) = SplitCall::new(&self.bound, &call)?.run()?;
+        if call.events.is_some() {
+            self.profile = result.profile;
+            self.stats.transfers = result.transfers;
+            self.stats.transfer_bytes = result.transfer_bytes;
         }
-        Ok(results.swap_remove(0).outputs.into_iter().map(Data::from).collect())
+        Ok(outputs)
     }
 
     fn splits(&mut self) -> Vec<PartitionProfile> {

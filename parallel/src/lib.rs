@@ -30,27 +30,32 @@
 //! | `mesh` | Arranges the ranks along the data, pipeline and tensor axes |
 //! | `sharding_plan` | Divides the graph into stages, and a batch into micro-batches |
 //! | `shares` | Divides work among devices that differ |
-//! | `stages`, `manual_pipeline` | Assign nodes to stages, by cost or as the user says |
-//! | `shard` | Rewrites a graph so that it computes one rank's shard |
-//! | `rank_program`, `cut` | Cut that graph into subgraphs, with collectives between them |
-//! | `process_group`, `rank_context` | Run the program of every rank in a call |
+//! | `stages`, `manual_pipeline`, `cut` | Assign nodes to stages, by cost or as the user says, and cut the graph there |
+//! | `shard`, `rank_graph`, `channel` | Build each rank's graph, in which collectives are nodes. The runtime compiles and runs it. |
+//! | `distribution`, `sharded_tensor` | Say which rank has which piece of an input or an output, and keep state in such pieces |
+//! | `call` | Hands each rank its pieces of a call, and collects the outputs |
+//! | `process_group`, `workers`, `links` | The ranks, their threads, and the links between their devices |
 //! | `cost` | Measures devices, and estimates the time and memory of a split |
 
 mod backend;
+mod call;
+mod channel;
 pub mod collective;
 mod cost;
 mod cut;
+mod distribution;
 mod executable;
+mod links;
 mod manual_pipeline;
 mod mesh;
 mod process_group;
-mod rank_context;
-mod rank_program;
+mod rank_graph;
 mod shard;
-mod shard_session;
+mod sharded_tensor;
 mod sharding_plan;
 mod shares;
 mod stages;
+mod workers;
 
 pub use backend::Parallel;
 pub use cost::{Cluster, CostEstimate, DeviceSpeed, Link, SplitEstimates, plan};

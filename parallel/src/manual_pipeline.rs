@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrule_runtime::graph::{Builder, Graph, Var};
 use ferrule_runtime::{Backend, Options, Result, Session};
 
-use crate::cut::assign_computed_nodes;
+use crate::cut::assign_nodes;
 use crate::{Parallel, Strategy};
 
 /// A session that runs a pipeline of `stages`. Each is a device and a graph without branches or loops.
@@ -42,7 +42,7 @@ pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, opt
 
 /// The stage of each node, read from the prefix that [`pipeline`] gave its origins.
 pub(crate) fn named_stages(graph: &Graph) -> Vec<usize> {
-    assign_computed_nodes(graph, |node| {
+    assign_nodes(graph, |node| {
         node.origins().iter().filter_map(|origin| stage_in_name(origin.name())).max().unwrap_or(0)
     })
 }

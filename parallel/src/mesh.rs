@@ -79,6 +79,12 @@ impl Mesh {
         (0..).map_while(move |rank| self.coordinates(rank))
     }
 
+    /// Those of one replica's ranks.
+    pub(crate) fn of_replica(self, replica: usize) -> impl Iterator<Item = Coordinates> {
+        let ranks = self.pipeline * self.tensor;
+        (replica * ranks..(replica + 1) * ranks).filter_map(move |rank| self.coordinates(rank))
+    }
+
     pub(crate) fn rank(self, Coordinates { replica, stage, shard }: Coordinates) -> usize {
         (replica * self.pipeline + stage) * self.tensor + shard
     }

@@ -4,16 +4,15 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use ferrule_runtime::compiler::cost::flops;
-use ferrule_runtime::graph::{Bindings, Graph, Size, Value};
+use ferrule_runtime::compiler::cost::{flops, weight_bytes};
+use ferrule_runtime::graph::{Bindings, Graph, Node, Size, Value};
 use ferrule_runtime::tensor_core::split_range;
 use ferrule_runtime::{Error, Result};
 
 use crate::cut::{Subgraph, cut};
 use crate::mesh::{Coordinates, Mesh};
-use crate::shard::{Batch, BatchSharding, shard_batch};
+use crate::shard::{Batch, BatchSharding, Placement, Sharding, place_tensors, shard_batch};
 use crate::shares::{Capacity, Shares};
-use crate::stages::weight_bytes;
 
 /// More would hardly shrink the pipeline bubble, the time in which stages idle at the start and the end of a call.
 const MAX_MICRO_BATCHES_PER_STAGE: usize = 4;
@@ -24,8 +23,6 @@ pub(crate) struct ShardingPlan {
     /// `None` for a mesh with only tensor parallelism, which never divides the batch.
     batch: Option<Batch>,
     pub(crate) stages: Vec<Stage>,
-    /// Where each output of the graph is computed.
-    pub(crate) outputs: Vec<StageOutput>,
     flops: Size,
     weight_bytes: f64,
 }
@@ -35,20 +32,31 @@ pub(crate) struct Stage {
     pub(crate) inputs: Vec<StageInput>,
     /// For each output, the later stages that read it.
     pub(crate) consumers: Vec<Vec<usize>>,
+    /// Those of its inputs that come from the call.
+    pub(crate) call_inputs: Vec<Port>,
+    /// The call's outputs that it computes, each with its position among the stage's own.
+    pub(crate) call_outputs: Vec<(usize, Port)>,
     weight_bytes: f64,
 }
 
+/// What is needed only to build the graphs of a stage's ranks.
+pub(crate) struct StageGraph {
+    pub(crate) graph: Graph,
+    pub(crate) placements: Vec<Placement>,
+}
+
 pub(crate) enum StageInput {
-    /// The graph's input at this position, which every rank has.
-    Graph(usize),
+    /// The call's input at this position, which every rank has.
+    Call(usize),
     /// The next tensor that this earlier stage sends.
     Stage(usize),
 }
 
-pub(crate) struct StageOutput {
-    pub(crate) stage: usize,
-    /// The position among that stage's outputs.
+/// An input or an output of the call, as a stage has it.
+pub(crate) struct Port {
     pub(crate) position: usize,
+    /// How the stage's ranks divide it, unless each has all of it.
+    pub(crate) sharding: Option<Sharding>,
 }
 
 /// How the batch of one call is divided.
@@ -80,7 +88,7 @@ impl ShardingPlan {
         mesh: Mesh,
         ranks: Vec<Capacity>,
         assign_stages: impl Fn(&Graph, &[Capacity]) -> Vec<usize>,
-    ) -> (Self, Vec<Graph>) {
+    ) -> (Self, Vec<StageGraph>) {
         let flops = graph.nodes().map(flops).fold(Size::ZERO, |total, count| total + count);
         let weight_bytes = graph.nodes().map(weight_bytes).sum();
         let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 {
@@ -94,14 +102,30 @@ impl ShardingPlan {
         let stage_of = assign_stages(graph, &Capacity::of_stages(mesh, &ranks));
         let subgraphs = cut(graph, &stage_of, mesh.pipeline);
         let stages = connect_stages(graph, &subgraphs, &stage_of);
-        let mut outputs = Vec::new();
-        for (_, node) in graph.outputs() {
-            let stage = stage_of[node.index()];
-            let position = subgraphs[stage].outputs.partition_point(|&value| value < node.value());
-            outputs.push(StageOutput { stage, position });
+        let mut plan = Self { mesh, ranks, batch, stages, flops, weight_bytes };
+        let mut graphs = Vec::new();
+        for (number, subgraph) in subgraphs.into_iter().enumerate() {
+            let shares = plan.tensor_shares(Coordinates { replica: 0, stage: number, shard: 0 });
+            let stage = &mut plan.stages[number];
+            let is_from_call: Vec<bool> =
+                stage.inputs.iter().map(|input| matches!(input, StageInput::Call(_))).collect();
+            let placements = place_tensors(&subgraph.graph, &shares, &is_from_call);
+            let sharding = |node: Node<'_>| placements[node.index()].result_sharding().cloned();
+            for ((_, node), input) in subgraph.graph.inputs().zip(&stage.inputs) {
+                if let StageInput::Call(position) = *input {
+                    stage.call_inputs.push(Port { position, sharding: sharding(node) });
+                }
+            }
+            let own_outputs: Vec<_> = subgraph.graph.outputs().map(|(_, node)| node).collect();
+            for (position, (_, node)) in
+                graph.outputs().enumerate().filter(|(_, (_, node))| stage_of[node.index()] == number)
+            {
+                let own = subgraph.outputs.partition_point(|&value| value < node.value());
+                stage.call_outputs.push((own, Port { position, sharding: sharding(own_outputs[own]) }));
+            }
+            graphs.push(StageGraph { graph: subgraph.graph, placements });
         }
-        let graphs = subgraphs.into_iter().map(|subgraph| subgraph.graph).collect();
-        (Self { mesh, ranks, batch, stages, outputs, flops, weight_bytes }, graphs)
+        (plan, graphs)
     }
 
     /// How the rank `at` and the others of its stage divide their matmuls.
@@ -179,11 +203,18 @@ impl ShardingPlan {
     }
 }
 
+impl Stage {
+    /// Whether it has nothing to do, as in a pipeline with more stages than the graph has nodes.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.consumers.is_empty()
+    }
+}
+
 /// Where the inputs of each stage come from, and where its outputs go.
 fn connect_stages(graph: &Graph, subgraphs: &[Subgraph], stage_of: &[usize]) -> Vec<Stage> {
     let input_positions: HashMap<Value, usize> = graph.inputs().map(|(_, input)| input.value()).zip(0..).collect();
     let source = |value: &Value| match input_positions.get(value) {
-        Some(&position) => StageInput::Graph(position),
+        Some(&position) => StageInput::Call(position),
         None => StageInput::Stage(stage_of[value.index()]),
     };
     let consumers = |value: &Value| {
@@ -198,6 +229,8 @@ fn connect_stages(graph: &Graph, subgraphs: &[Subgraph], stage_of: &[usize]) -> 
         .map(|subgraph| Stage {
             inputs: subgraph.inputs.iter().map(source).collect(),
             consumers: subgraph.outputs.iter().map(consumers).collect(),
+            call_inputs: Vec::new(),
+            call_outputs: Vec::new(),
             weight_bytes: subgraph.graph.nodes().map(weight_bytes).sum(),
         })
         .collect()

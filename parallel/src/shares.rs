@@ -36,20 +36,33 @@ impl Capacity {
     }
 }
 
+/// Whether devices of these names count as equally fast. Timing them would only add noise to their shares.
+pub(crate) fn are_equally_fast<'a>(mut names: impl Iterator<Item = &'a String>) -> bool {
+    let first = names.next();
+    names.all(|name| Some(name) == first)
+}
+
 /// The proportions in which some workers divide a number of units, such as rows or attention heads.
 #[derive(Clone)]
 pub(crate) struct Shares(Vec<f64>);
 
 impl Shares {
-    /// The shares of ranks that divide `weight_bytes`: by speed, or by memory if one would otherwise run out of that.
+    /// The shares of ranks that divide `weight_bytes`: by speed, but none gets more than its memory holds. If all of them
+    /// together have too little, the shares follow their memory.
     pub(crate) fn of_weights(ranks: &[Capacity], weight_bytes: f64) -> Self {
-        let by_speed = Self(ranks.iter().map(|rank| rank.speed).collect());
-        let bytes_per_speed = weight_bytes / by_speed.total();
-        if ranks.iter().all(|rank| rank.speed * bytes_per_speed <= MAX_MEMORY_USE * rank.bytes) {
-            by_speed
-        } else {
-            Self(ranks.iter().map(|rank| rank.bytes.max(1.0)).collect())
+        let room = |rank: &Capacity| (MAX_MEMORY_USE * rank.bytes).max(1.0);
+        // Those that fill up first come first.
+        let mut by_room: Vec<&Capacity> = ranks.iter().collect();
+        by_room.sort_by(|a, b| (room(a) / a.speed).total_cmp(&(room(b) / b.speed)));
+        let mut left = weight_bytes.max(1.0);
+        for (position, rank) in by_room.iter().enumerate() {
+            let bytes_per_speed = left / by_room[position..].iter().map(|rank| rank.speed).sum::<f64>();
+            if rank.speed * bytes_per_speed <= room(rank) {
+                return Self(ranks.iter().map(|rank| rank.speed.min(room(rank) / bytes_per_speed)).collect());
+            }
+            left -= room(rank);
         }
+        Self(ranks.iter().map(room).collect())
     }
 
     /// The shares of the first `count` replicas of a mesh in a batch.
@@ -64,6 +77,10 @@ impl Shares {
 
     pub(crate) fn workers(&self) -> usize {
         self.0.len()
+    }
+
+    pub(crate) fn proportions(&self) -> &[f64] {
+        &self.0
     }
 
     fn total(&self) -> f64 {
@@ -134,6 +151,8 @@ mod tests {
     fn memory_decides_when_the_fast_device_is_too_small() {
         let ranks = [Capacity { speed: 9.0, bytes: 100.0 }, Capacity { speed: 1.0, bytes: 400.0 }];
         assert_eq!(Shares::of_weights(&ranks, 50.0).ranges(10, 0), [0..9, 9..10]);
+        assert_eq!(Shares::of_weights(&ranks, 160.0).ranges(10, 0), [0..5, 5..10]);
+        assert_eq!(Shares::of_weights(&ranks, 1e4).ranges(10, 0), [0..2, 2..10]);
         assert_eq!(Shares::of_weights(&ranks, 300.0).ranges(10, 0), [0..2, 2..10]);
     }
 }

@@ -8,8 +8,8 @@ use ferrule_tensor_core::files;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::trainer::TrainerTensor;
-use crate::update::{BATCHES, next_name};
-use crate::{Error, Result, Trainer};
+use crate::update::{BATCHES, is_optimizer_state_of, next_name};
+use crate::{Error, NamedTensors, Result, Trainer};
 
 /// The tensor that holds the format's version.
 const VERSION_KEY: &str = "ferrule.checkpoint_version";
@@ -31,16 +31,40 @@ fn checksum(tensors: &[(String, Tensor)]) -> u64 {
 
 impl Trainer {
     /// Writes a checkpoint, whose name ends in `.safetensors`. An existing file is replaced atomically.
+    ///
+    /// # Errors
+    /// If the optimiser's state is [sharded](crate::Recipe::shard_optimizer), since the checkpoint would lack most of it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut tensors = self.mutable_state()?;
+        if self.is_sharded() {
+            return Err(Error::Input(
+                "this replica has only a shard of the optimiser's state, so save all replicas together".into(),
+            ));
+        }
+        self.save_with(path, NamedTensors::new())
+    }
+
+    /// Whether other replicas have a part of the optimiser's state.
+    pub fn is_sharded(&self) -> bool {
+        self.foreign_parameters.is_some()
+    }
+
+    /// A copy of the optimiser's state that no other replica has.
+    pub fn optimizer_shard(&self) -> Result<NamedTensors> {
+        self.values(self.mutable_tensors().filter(|tensor| tensor.is_shard))
+    }
+
+    /// Writes a checkpoint with the [`shards`](Self::optimizer_shard) of all other replicas. It is that of a single trainer.
+    pub fn save_with(&self, path: impl AsRef<Path>, shards: NamedTensors) -> Result<()> {
+        let mut tensors = self.values(self.mutable_tensors())?;
+        tensors.extend(shards);
         tensors.push((CHECKSUM_KEY.into(), Tensor::scalar(checksum(&tensors))));
         tensors.push((VERSION_KEY.into(), Tensor::scalar(FORMAT_VERSION)));
         Ok(files::write(path, &tensors)?)
     }
 
-    /// A hash of all its weights and of the optimiser's state, by which replicas can check that they agree.
+    /// A hash of all its weights and of the optimiser's state that replicas share, by which they can check that they agree.
     pub fn fingerprint(&self) -> Result<u64> {
-        let mut tensors = self.mutable_state()?;
+        let mut tensors = self.values(self.mutable_tensors().filter(|tensor| !tensor.is_shard))?;
         for tensor in &self.tensors {
             if let Some(value) = &tensor.frozen {
                 tensors.push((tensor.name.clone(), value.clone()));
@@ -51,7 +75,7 @@ impl Trainer {
 
     /// Copies the state of another trainer, which must have the same model and optimiser.
     pub fn copy_state_from(&mut self, other: &Self) -> Result<()> {
-        self.restore(other.mutable_state()?);
+        self.restore(other.values(self.mutable_tensors())?);
         Ok(())
     }
 
@@ -60,8 +84,8 @@ impl Trainer {
         self.tensors.iter().filter(|tensor| tensor.frozen.is_none())
     }
 
-    fn mutable_state(&self) -> Result<Vec<(String, Tensor)>> {
-        self.mutable_tensors().map(|tensor| Ok((tensor.name.clone(), self.state.get(&tensor.name)?))).collect()
+    fn values<'a>(&self, tensors: impl Iterator<Item = &'a TrainerTensor>) -> Result<NamedTensors> {
+        tensors.map(|tensor| Ok((tensor.name.clone(), self.state.get(&tensor.name)?))).collect()
     }
 
     fn restore(&mut self, values: Vec<(String, Tensor)>) {
@@ -103,10 +127,14 @@ impl Trainer {
             }
             values.push((name.clone(), tensor));
         }
-        if let Some(name) = stored.keys().next() {
+        let is_foreign = |name: &str| {
+            self.foreign_parameters.iter().flatten().any(|parameter| is_optimizer_state_of(name, parameter))
+        };
+        if let Some(name) = stored.keys().find(|name| !is_foreign(name)) {
             return Err(invalid(format!("it has {name:?}, which this training does not change")));
         }
-        if stated_checksum.is_some_and(|stated| stated != Tensor::scalar(checksum(&values))) {
+        let all: NamedTensors = values.iter().cloned().chain(stored).collect();
+        if stated_checksum.is_some_and(|stated| stated != Tensor::scalar(checksum(&all))) {
             return Err(invalid("it is damaged: its checksum does not match".into()));
         }
         self.restore(values);

@@ -32,6 +32,7 @@
 //! | `replica` | The all-reduces of data-parallel training |
 //! | `trainer`, `checkpoint` | Running steps, saving and resuming |
 
+mod all_reduce;
 mod autodiff;
 mod checkpoint;
 mod custom;

@@ -36,6 +36,9 @@ pub struct Recipe {
     /// Mixed precision: a GPU multiplies matrices in `f16`, while the weights, the sums and the update stay in `f32`. The
     /// loss is scaled up, so that small gradients do not vanish.
     pub mixed_precision: bool,
+    /// Whether replicas divide the optimiser's state, as in ZeRO's first stage. Each then updates only some parameters, and
+    /// the new values take one more all-reduce. A single trainer ignores it.
+    pub shard_optimizer: bool,
 }
 
 /// Parameters with settings of their own: `Group::new("*.bias").weight_decay(0.0)`.
@@ -133,6 +136,7 @@ impl Recipe {
             seed: 0,
             groups: Vec::new(),
             mixed_precision: false,
+            shard_optimizer: false,
         }
     }
 

@@ -10,7 +10,7 @@ use ferrule_runtime::{Backend, Data, Options, Outputs, Precision, Session, State
 use crate::loss_scale::LOSS_SCALE;
 use crate::net::Phase;
 use crate::replica::ReplicaContext;
-use crate::update::{self, BATCHES, GRADIENT_NORM, LEARNING_RATE, LOSS, StateEntry, UPDATES, next_name};
+use crate::update::{self, BATCHES, GRADIENT_NORM, LEARNING_RATE, LOSS, StateEntry, StepState, UPDATES, next_name};
 use crate::{Error, NamedTensors, Net, Recipe, Replica, Result};
 
 /// One step of training as a graph, with the state that it starts from. Nothing is compiled yet.
@@ -20,6 +20,7 @@ pub struct Training {
     /// The forward pass alone, as in inference.
     evaluation: Graph,
     entries: Vec<StateEntry>,
+    foreign_parameters: Option<Vec<String>>,
     is_replica: bool,
     is_mixed: bool,
 }
@@ -54,9 +55,16 @@ impl Training {
         let loss = describe(&net)?;
         g.output_taps();
         let evaluation = g.snapshot(&[(LOSS, loss)], &net.shared.in_evaluation.take())?;
-        let entries = update::finish(&net, recipe, batches, loss)?;
+        let StepState { entries, foreign_parameters } = update::finish(&net, recipe, batches, loss)?;
         drop(net);
-        Ok(Self { graph: g.finish(), evaluation, entries, is_replica, is_mixed: recipe.mixed_precision })
+        Ok(Self {
+            graph: g.finish(),
+            evaluation,
+            entries,
+            foreign_parameters,
+            is_replica,
+            is_mixed: recipe.mixed_precision,
+        })
     }
 
     /// A module by which any program can train without this crate.
@@ -74,8 +82,8 @@ impl Training {
         Ok(module)
     }
 
-    /// Compiles the step for `backends`, as a [`Session`] does. Replicas are never tuned, since tuning runs the graph,
-    /// and all replicas must run it equally often.
+    /// Compiles the step for `backends`, as a [`Session`] does. Replicas are never tuned, since all must make their
+    /// update with the same kernels.
     pub fn start(self, backends: impl IntoIterator<Item = Arc<dyn Backend>>, mut options: Options) -> Result<Trainer> {
         if self.is_replica {
             options.tune = Tune::Off;
@@ -90,7 +98,8 @@ impl Training {
         }
         let tensors = self.entries.into_iter().map(TrainerTensor::from).collect();
         let session = Session::new(self.graph, backends, options.clone())?;
-        Ok(Trainer { session, evaluator: Evaluator::Described(Box::new((self.evaluation, options))), state, tensors })
+        let evaluator = Evaluator::Described(Box::new((self.evaluation, options)));
+        Ok(Trainer { session, evaluator, state, tensors, foreign_parameters: self.foreign_parameters })
     }
 }
 
@@ -100,6 +109,8 @@ pub struct Trainer {
     evaluator: Evaluator,
     pub(crate) state: State,
     pub(crate) tensors: Vec<TrainerTensor>,
+    /// If the optimiser's state is sharded, the parameters for which other replicas have it.
+    pub(crate) foreign_parameters: Option<Vec<String>>,
 }
 
 /// The forward pass for [`Trainer::evaluate`], which is compiled when it is first needed.
@@ -116,6 +127,7 @@ pub(crate) struct TrainerTensor {
     /// The value of a frozen tensor. Those of the others are in the trainer's `state`.
     pub(crate) frozen: Option<Tensor>,
     is_weight: bool,
+    pub(crate) is_shard: bool,
 }
 
 impl From<StateEntry> for TrainerTensor {
@@ -126,6 +138,7 @@ impl From<StateEntry> for TrainerTensor {
             shape: entry.initial.shape().clone(),
             frozen: if entry.is_frozen { Some(entry.initial) } else { None },
             is_weight: entry.is_weight,
+            is_shard: entry.is_shard,
         }
     }
 }

@@ -49,6 +49,20 @@ pub(crate) struct StateEntry {
     pub(crate) is_weight: bool,
     /// Whether it is a constant, rather than an input with a [next value](next_name).
     pub(crate) is_frozen: bool,
+    /// Whether it is optimiser state that no other replica has.
+    pub(crate) is_shard: bool,
+}
+
+/// What a step needs.
+pub(crate) struct StepState {
+    pub(crate) entries: Vec<StateEntry>,
+    /// If the optimiser's state is sharded, the parameters for which other replicas have it.
+    pub(crate) foreign_parameters: Option<Vec<String>>,
+}
+
+/// Whether `name` is that of some optimiser state of this parameter.
+pub(crate) fn is_optimizer_state_of(name: &str, parameter: &str) -> bool {
+    name.strip_prefix("ferrule.").and_then(|rest| rest.strip_suffix(parameter)).is_some_and(|kind| kind.ends_with('.'))
 }
 
 struct UpdateBuilder<'a, 'g> {
@@ -72,8 +86,8 @@ struct StepScalars<'g> {
     update_number: Var<'g>,
 }
 
-/// Adds the backward pass of `loss`, the update and the outputs of a step. Returns the state that the step needs.
-pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<Vec<StateEntry>> {
+/// Adds the backward pass of `loss`, the update and the outputs of a step.
+pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<StepState> {
     let g = net.g;
     let tensors = net.shared.tensors.take();
     for pattern in &recipe.frozen {
@@ -101,9 +115,9 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     let seed = scale.map(|scale| scale.cast(dtype)).transpose()?;
     let (parameters, mut local_values) = backward(local_loss, seed, &tensors)?;
     g.set_origin(Origin::new("update", "Optimizer"));
-    // One all-reduce sums both the gradients and the loss.
+    // The loss goes with the first bucket.
     local_values.push(local_loss);
-    let mut gradients = net.all_reduce_bucket(local_values, dtype)?;
+    let mut gradients = net.all_reduce_gradients(local_values, dtype)?;
     let loss = gradients.remove(parameters.len());
 
     // The scale is undone where the gradients are read anyway: as they are accumulated, or else by the update.
@@ -131,13 +145,26 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     g.output(LEARNING_RATE, (scalars.rate_factor * recipe.rate)?)?;
     g.output(UPDATES, (next_batches / batches_per_update)?)?;
 
+    let mut shared_updates = None;
+    let mut foreign_parameters = None;
+    let vars: Vec<_> = parameters.iter().map(|parameter| parameter.var).collect();
+    if let Some(is_owned) = net.owned(&vars).filter(|_| recipe.shard_optimizer) {
+        let updated = builder.updated_shard(&parameters, &is_owned, &gradients, scalars)?;
+        shared_updates = Some(net.share_updates(&vars, &updated, scalars.does_update, dtype)?);
+        let foreign = parameters.iter().zip(is_owned).filter(|(_, is_owned)| !is_owned);
+        foreign_parameters = Some(foreign.map(|(parameter, _)| parameter.name.clone()).collect());
+    }
+
     // `parameters` is a subsequence of `tensors`.
     let mut position = 0;
     for tensor in &tensors {
         let has_gradient = parameters.get(position).is_some_and(|parameter| parameter.name == tensor.name);
         let next = match tensor.role {
             TensorRole::Trainable if has_gradient => {
-                let next = builder.updated_parameter(tensor, gradients[position], scalars)?;
+                let next = match &shared_updates {
+                    Some(all) => all[position],
+                    None => builder.updated_parameter(tensor, gradients[position], scalars)?,
+                };
                 if let Some(&accumulator) = accumulators.get(position) {
                     builder.update_accumulator(tensor, accumulator, gradients[position], scalars)?;
                 }
@@ -156,15 +183,21 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
             initial: tensor.initial.clone(),
             is_weight: true,
             is_frozen: next.is_none(),
+            is_shard: false,
         });
     }
     if let Some(scale) = scale {
         g.output(&next_name(LOSS_SCALE), next_scale(scale, loss, is_finite, next_batches)?)?;
     }
     g.output(&next_name(BATCHES), next_batches)?;
-    let initial = Tensor::scalar(0i32);
-    builder.entries.borrow_mut().push(StateEntry { name: BATCHES.into(), initial, is_weight: false, is_frozen: false });
-    Ok(builder.entries.into_inner())
+    builder.entries.borrow_mut().push(StateEntry::of_optimizer(BATCHES.into(), Tensor::scalar(0i32)));
+    Ok(StepState { entries: builder.entries.into_inner(), foreign_parameters })
+}
+
+impl StateEntry {
+    fn of_optimizer(name: String, initial: Tensor) -> Self {
+        Self { name, initial, is_weight: false, is_frozen: false, is_shard: false }
+    }
 }
 
 fn times<'g>(x: Var<'g>, factor: Option<Var<'g>>) -> Result<Var<'g>> {
@@ -241,8 +274,27 @@ impl<'g> UpdateBuilder<'_, 'g> {
 
     fn declare(&self, name: String, initial: Tensor) -> Result<Var<'g>> {
         let var = self.g.input(&name, initial.dtype(), initial.shape())?;
-        self.entries.borrow_mut().push(StateEntry { name, initial, is_weight: false, is_frozen: false });
+        self.entries.borrow_mut().push(StateEntry::of_optimizer(name, initial));
         Ok(var)
+    }
+
+    /// The next value of each parameter that this replica owns. It has the optimiser's state of no others.
+    fn updated_shard(
+        &self,
+        parameters: &[&ModelTensor<'g>],
+        is_owned: &[bool],
+        gradients: &[Var<'g>],
+        scalars: StepScalars<'g>,
+    ) -> Result<Vec<Option<Var<'g>>>> {
+        let shared_entries = self.entries.borrow().len();
+        let mut updated = vec![None; parameters.len()];
+        for position in (0..parameters.len()).filter(|&position| is_owned[position]) {
+            updated[position] = Some(self.updated_parameter(parameters[position], gradients[position], scalars)?);
+        }
+        for entry in &mut self.entries.borrow_mut()[shared_entries..] {
+            entry.is_shard = true;
+        }
+        Ok(updated)
     }
 
     /// The next value of a parameter by a user's rule, whose state this outputs.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::{Net, Recipe, Replica, StepResult, Trainer, Training};
+use super::{NamedTensors, Net, Recipe, Replica, StepResult, Trainer, Training};
 use crate::graph::{self, Var};
 use crate::parallel::collective::{self, Collectives, Endpoint};
 use crate::tensor_core::Layout;
@@ -86,8 +86,8 @@ impl Replicas {
     pub fn step(&mut self, batch: &[(&str, Tensor)]) -> Result<StepResult> {
         let count = self.local.len();
         let endpoints = (self.connect)();
-        if endpoints[0].size() > count {
-            let batches = self.trainer().batches().map(|batches| vec![batches as u64]);
+        if endpoints[0].size() > count || self.trainer().is_sharded() {
+            let batches = self.local.iter().map(|replica| Ok(replica.trainer.batches()? as u64)).collect();
             check_equal(&endpoints, batches, "has learnt from another number of batches; resume a checkpoint")?;
         }
         for (replica, endpoint) in self.local.iter().zip(endpoints) {
@@ -112,6 +112,11 @@ impl Replicas {
             let cause = results.iter().position(|result| result.as_ref().is_err_and(|error| error.kind().is_limit()));
             return results.swap_remove(cause.unwrap_or(0));
         };
+        if self.trainer().is_sharded() {
+            // No other replica has the state that a stopped one lacks.
+            let stopped = results.iter().position(Result::is_err);
+            return results.swap_remove(stopped.unwrap_or(finished));
+        }
         // One has finished, so all had done their last all-reduce. Any that was stopped after that copies its state.
         for (number, result) in results.iter().enumerate() {
             if result.is_err()
@@ -123,7 +128,25 @@ impl Replicas {
         results.swap_remove(finished)
     }
 
-    /// The first local trainer. All have the same weights, so its checkpoint serves all.
+    /// Writes a checkpoint, with all shards of the optimiser's state. With MPI, every rank calls this, and rank 0 writes.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let endpoints = (self.connect)();
+        let save = || -> Result<()> {
+            for (replica, endpoint) in self.local.iter().zip(&endpoints).filter(|(_, endpoint)| endpoint.rank() > 0) {
+                send_named(endpoint, 0, &replica.trainer.optimizer_shard()?)?;
+            }
+            let world = &endpoints[0];
+            if world.rank() == 0 {
+                let shards = (1..world.size()).map(|rank| receive_named(world, rank)).collect::<Result<Vec<_>>>()?;
+                self.trainer().save_with(path, shards.concat())?;
+            }
+            // The others learn that it is written.
+            world.broadcast(0, &Tensor::scalar(true)).map(drop)
+        };
+        save().inspect_err(|error| endpoints[0].fail(error))
+    }
+
+    /// The first local trainer. All have the same weights.
     pub fn trainer(&self) -> &Trainer {
         &self.local[0].trainer
     }
@@ -177,6 +200,24 @@ fn check_equal(endpoints: &[Endpoint], local: Result<Vec<u64>>, difference: &str
         Some(other) => Err(Error::Input(format!("replica {other} differs from replica 0: it {difference}"))),
         None => Ok(()),
     }
+}
+
+fn send_named(world: &Endpoint, to: usize, tensors: &NamedTensors) -> Result<()> {
+    world.send(to, &Tensor::scalar(tensors.len() as u64))?;
+    for (name, tensor) in tensors {
+        world.send(to, &Tensor::vector(name.as_bytes().to_vec()))?;
+        world.send(to, tensor)?;
+    }
+    Ok(())
+}
+
+fn receive_named(world: &Endpoint, from: usize) -> Result<NamedTensors> {
+    let mut tensors = NamedTensors::new();
+    for _ in 0..world.receive(from)?.at(0).to_i64() {
+        let name = String::from_utf8_lossy(world.receive(from)?.bytes()).into_owned();
+        tensors.push((name, world.receive(from)?));
+    }
+    Ok(tensors)
 }
 
 fn shard_batch<'a>(batch: &[(&'a str, Tensor)], number: usize, count: usize) -> Result<Vec<(&'a str, Tensor)>> {

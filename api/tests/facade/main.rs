@@ -10,6 +10,7 @@ mod language_models;
 mod layers;
 mod long_graphs;
 mod long_sequences;
+mod replicas;
 mod streams;
 mod training;
 mod weights;

@@ -246,7 +246,8 @@ impl Adapter {
         };
         let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
         self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
-        self.features.host_import = (1..=SHARED_ALIGNMENT as u64).contains(&imports.min_imported_host_pointer_alignment);
+        self.features.host_import =
+            (1..=SHARED_ALIGNMENT as u64).contains(&imports.min_imported_host_pointer_alignment);
         self.limits.subgroup = v11.subgroup_size as usize;
         self.limits.allocation_bytes = v11.max_memory_allocation_size.min(buffers.max_buffer_size);
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {

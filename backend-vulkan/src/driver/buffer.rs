@@ -180,7 +180,9 @@ impl Buffer {
     fn allocate(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         let bytes = len as u64;
-        if location != Location::Host && device.adapter.memory_limit.is_some_and(|limit| device.usage().0 + bytes > limit) {
+        if location != Location::Host
+            && device.adapter.memory_limit.is_some_and(|limit| device.usage().0 + bytes > limit)
+        {
             return Err(Error::OutOfMemory { bytes });
         }
         let usage = Usage::STORAGE_BUFFER | Usage::UNIFORM_BUFFER | Usage::SHADER_DEVICE_ADDRESS;

@@ -120,8 +120,9 @@ impl Handles {
             .shader_int8(has.int8)
             .storage_buffer8_bit_access(has.int8);
         let priorities = &[1.0; MAX_QUEUES][..if has.queues { MAX_QUEUES } else { 1 }];
-        let queues =
-            [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(priorities)];
+        let queues = [vk::DeviceQueueCreateInfo::default()
+            .queue_family_index(adapter.queue_family)
+            .queue_priorities(priorities)];
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);

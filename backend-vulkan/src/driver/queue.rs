@@ -77,7 +77,8 @@ impl Device {
         let mut waits = Vec::new();
         let mut wait_values = Vec::new();
         for other in (0..queues.len()).filter(|&other| other != batch.queue) {
-            if let Some(latest) = batch.after.iter().filter(|event| event.queue == other).map(|event| event.value).max() {
+            if let Some(latest) = batch.after.iter().filter(|event| event.queue == other).map(|event| event.value).max()
+            {
                 waits.push(queues[other].timeline);
                 wait_values.push(latest);
             }

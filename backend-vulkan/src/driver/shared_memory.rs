@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 /// Of the memory's start and of its size. No driver asks for more.
 pub(super) const SHARED_ALIGNMENT: usize = 64 << 10;
 
-pub(super) const HANDLE_TYPE: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+pub(super) const HANDLE_TYPE: vk::ExternalMemoryHandleTypeFlags =
+    vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
 /// Only devices read and write it.
 pub(crate) struct SharedMemory {
@@ -49,8 +50,13 @@ impl SharedMemory {
         let mut properties = vk::MemoryHostPointerPropertiesEXT::default();
         // SAFETY: the device has the extension, and the pointer is aligned as it demands.
         let memory = unsafe {
-            (extension.fp().get_memory_host_pointer_properties_ext)(device.raw.handle(), HANDLE_TYPE, pointer, &mut properties)
-                .result()?;
+            (extension.fp().get_memory_host_pointer_properties_ext)(
+                device.raw.handle(),
+                HANDLE_TYPE,
+                pointer,
+                &mut properties,
+            )
+            .result()?;
             instance.get_physical_device_memory_properties(device.adapter.raw)
         };
         let allowed = properties.memory_type_bits & needs.memory_type_bits;

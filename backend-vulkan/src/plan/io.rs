@@ -152,7 +152,8 @@ impl Input {
             (None, Some(tensor), Some(Staging { buffer, pieces })) => {
                 let fence = Mutex::new(fence);
                 // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
-                let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { fence.lock().submit([piece]) });
+                let submit =
+                    |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { fence.lock().submit([piece]) });
                 copy_pieces(tensor.bytes(), buffer.bytes_mut(), PIECE_BYTES, submit).map_err(Failure::from)
             }
             _ => Ok(()),

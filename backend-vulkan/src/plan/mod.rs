@@ -246,7 +246,8 @@ impl RecordedPlan {
         let inputs = || self.inputs.iter().zip(&input_bindings);
         let arguments = recording.dispatches.arguments_to_copy();
         // Every run ends with a barrier, so one that copies nothing needs none at its start.
-        let uploads = timing.is_some() || arguments.is_some() || inputs().any(|(input, binding)| input.is_copied(binding));
+        let uploads =
+            timing.is_some() || arguments.is_some() || inputs().any(|(input, binding)| input.is_copied(binding));
         if uploads {
             self.upload.record(|recorder| {
                 if let Some(timing) = timing {
@@ -256,7 +257,8 @@ impl RecordedPlan {
                 recorder.full_barrier();
             })?;
         }
-        let downloads = || self.outputs.iter().zip(&output_bindings).filter_map(|(own, binding)| own.pending_copy(binding));
+        let downloads =
+            || self.outputs.iter().zip(&output_bindings).filter_map(|(own, binding)| own.pending_copy(binding));
         let is_empty = timing.is_none() && downloads().next().is_none();
         if !(is_empty && self.has_empty_download) {
             self.has_empty_download = false;
@@ -372,4 +374,3 @@ fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<
     }
     Ok((inputs, outputs))
 }
-

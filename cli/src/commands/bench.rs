@@ -141,7 +141,7 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn stream(&self) -> Result<Stream> {
-        Ok(Stream::new(&self.session, &self.workload.state)?)
+        crate::ranks::stream(&self.session, &self.workload.state)
     }
 
     pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measurement> {

@@ -67,6 +67,9 @@ pub(super) fn execute(path: &Path, flags: &TokenFlags, device: &DeviceFlags, jso
 
     let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
     let mut bench = Bench::default();
+    if crate::ranks::rank().is_some() {
+        bench.warm_up_time = Duration::ZERO;
+    }
     let first_run = bench.prompt(model, 1, 1)?;
     bench.warm_up(model, 1)?;
     let steps = STEPS.min(model.context() / 2);

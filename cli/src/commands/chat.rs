@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use ferrule_api::llm::Message;
 
 use crate::language_model::{GenerationFlags, answer};
+use crate::ranks;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,11 +22,8 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     ensure!(tokenizer.has_chat_template(), "the model has no chat template; `generate` continues a text");
     let mut messages = flags.generation.first_messages();
     loop {
-        if io::stdin().is_terminal() {
-            write!(io::stderr(), "> ")?;
-        }
-        let mut line = String::new();
-        if io::stdin().read_line(&mut line).map_err(|error| anyhow!("standard input: {error}"))? == 0 {
+        let line = ranks::from_root(read_line)?;
+        if line.is_empty() {
             return Ok(());
         }
         let line = line.trim_start_matches('\u{feff}').trim();
@@ -37,4 +35,14 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
         request.prompt = tokenizer.encode_chat(&messages)?;
         messages.push(Message::assistant(answer(&mut model, request, json)?.text));
     }
+}
+
+/// The next line with its end, or nothing after the last.
+fn read_line() -> Result<String> {
+    if io::stdin().is_terminal() {
+        write!(io::stderr(), "> ")?;
+    }
+    let mut line = String::new();
+    io::stdin().read_line(&mut line).map_err(|error| anyhow!("standard input: {error}"))?;
+    Ok(line)
 }

@@ -34,7 +34,13 @@ pub(crate) fn execute(Flags { cluster, model: flags }: &Flags, json: bool) -> Re
     }
     for inputs in &workload.input_sets {
         let example = inputs.iter().cloned().collect();
-        let predicted = parallel::plan(&workload.model, &example, &cluster, flags.device.micro_batches)?;
+        let predicted = parallel::plan(
+            &workload.model,
+            &example,
+            &cluster,
+            flags.device.micro_batches,
+            workload.options.precision,
+        )?;
         if json {
             print_json(&predicted, &cluster)?;
         } else {

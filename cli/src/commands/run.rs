@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ferrule_api::{DType, Outputs, Stream, Tensor, inputs};
+use ferrule_api::{DType, Outputs, Tensor, inputs};
 use serde::Serialize;
 
 use crate::flags::ModelFlags;
@@ -32,11 +32,14 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
         workload.model.check_output(path)?;
     }
     let (session, _) = workload.compile(&flags.device)?;
-    let mut stream = Stream::new(&session, &workload.state)?;
+    let mut stream = crate::ranks::stream(&session, &workload.state)?;
     let mut steps = workload.input_sets.into_iter();
     let mut outputs = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
     for inputs in steps {
         outputs = stream.run(inputs)?;
+    }
+    if !crate::ranks::is_root() && workload.state.is_empty() {
+        return Ok(());
     }
     let outputs = outputs.to_host()?;
     note_fallbacks(&session.report().unwrap_or_default());

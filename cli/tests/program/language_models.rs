@@ -7,7 +7,7 @@ use std::fs::File;
 
 use crate::{Folder, Ran};
 
-fn with_a_model() -> Folder {
+pub(crate) fn with_a_model() -> Folder {
     let folder = Folder::new();
     checkpoints::write("llama", &folder.path("llama"));
     folder

@@ -7,6 +7,8 @@ mod debugging;
 mod devices;
 mod errors;
 mod files;
+#[cfg(all(feature = "mpi", target_os = "linux"))]
+mod hosts;
 mod hub;
 #[cfg(feature = "llm")]
 mod language_models;

@@ -7,7 +7,7 @@ use crate::Folder;
 const UPSCALE: &str = "upscaler.onnx --shape 3x3x12x10";
 
 #[track_caller]
-fn assert_like_one_device(folder: &Folder, written: &str) {
+pub(crate) fn assert_like_one_device(folder: &Folder, written: &str) {
     folder.ferrule(&format!("run {UPSCALE} --device cpu --output one.npy")).succeeds();
     let [got, expected]: [Tensor; 2] = [written, "one.npy"].map(|name| folder.load(name).remove(0));
     assert_eq!(got.shape(), expected.shape());
@@ -31,6 +31,24 @@ fn each_split_gives_the_results_of_one_device() {
 #[test]
 fn each_split_gives_them_on_the_cpu_and_on_vulkan() {
     each_split_agrees("vulkan,cpu");
+}
+
+#[cfg(feature = "vulkan")]
+#[test]
+fn what_does_not_fit_goes_to_the_cpu_on_vulkan() {
+    let folder = Folder::new();
+    let limited = |megabytes: &str, flags: &str| {
+        let mut command = folder.command(&format!("run {UPSCALE} --device vulkan {flags}"));
+        crate::Ran::of(command.env("FERRULE_VULKAN_MEMORY_MB", megabytes))
+    };
+    let ran = limited("0.01", "--output y.npy").succeeds();
+    assert!(
+        ran.stderr.contains("note: the model's weights do not fit vulkan:0") && ran.stderr.contains("on cpu"),
+        "{ran:#?}"
+    );
+    assert_like_one_device(&folder, "y.npy");
+    limited("0.01", "--strict").fails_with(&["out of memory"]);
+    limited("2G", "--strict").fails_with(&["FERRULE_VULKAN_MEMORY_MB"]);
 }
 
 #[test]
@@ -78,6 +96,10 @@ mod on_mpi {
 
     /// Two ranks on this machine, each with its own arguments.
     fn ranks(folder: &Folder, arguments: [&str; 2]) -> Ran {
+        Ran::of(&mut launcher(folder, arguments))
+    }
+
+    fn launcher(folder: &Folder, arguments: [&str; 2]) -> Command {
         let mut mpirun = Command::new("mpirun");
         mpirun.current_dir(folder.path("")).env("FERRULE_CACHE_DIR", folder.path("cache"));
         mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
@@ -87,7 +109,7 @@ mod on_mpi {
             mpirun.args(separator).args(["-n", "1", env!("CARGO_BIN_EXE_ferrule")]).args(own.split(' '));
             mpirun.args(["--device", "cpu", "--mpi"]);
         }
-        Ran::of(&mut mpirun)
+        mpirun
     }
 
     #[test]
@@ -127,6 +149,23 @@ mod on_mpi {
         let sound = format!("run {UPSCALE} --split data");
         let ran = ranks(&folder, [&sound, &sound.replace("upscaler", "other")]);
         assert!(ran.status == Some(1) && ran.stderr.contains("rank 1: its model"), "{ran:#?}");
+    }
+
+    #[cfg(feature = "llm")]
+    #[test]
+    fn ranks_chat_as_one_device_does() {
+        let folder = crate::language_models::with_a_model();
+        folder.write("turns", "hi\nand then?\n");
+        let chat = |command: &mut Command| {
+            Ran::of(command.stdin(std::fs::File::open(folder.path("turns")).unwrap())).succeeds().stdout
+        };
+        let arguments = "chat llama --tokens 5 --temperature 1 --seed 3";
+        let expected = chat(&mut folder.command(&format!("{arguments} --device cpu")));
+        for split in ["pipeline", "tensor"] {
+            assert_eq!(chat(&mut launcher(&folder, [&format!("{arguments} --split {split}"); 2])), expected, "{split}");
+        }
+        // Without a seed they must still draw alike, or they would notice that their inputs differ.
+        ranks(&folder, ["generate llama --prompt hi --tokens 9 --temperature 2"; 2]).succeeds();
     }
 
     #[test]

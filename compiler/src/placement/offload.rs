@@ -90,7 +90,9 @@ fn tables(graph: &Graph, memory: &[f64], min_bytes: f64) -> Vec<Range<usize>> {
         readers[input.index()] += 1;
     }
     let is_table = |node: &Node<'_>| {
-        matches!(node.op(), Op::Gather { .. }) && memory[node.index()] >= min_bytes && readers[node.input(0).index()] == 1
+        matches!(node.op(), Op::Gather { .. })
+            && memory[node.index()] >= min_bytes
+            && readers[node.input(0).index()] == 1
     };
     graph.nodes().filter(is_table).map(|node| node.index()..node.index() + 1).collect()
 }

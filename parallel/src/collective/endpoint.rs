@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use ferrule_runtime::graph::Tensor;
-use ferrule_runtime::{Error, Result};
+use ferrule_runtime::{Data, Error, Result};
 
-use super::Collectives;
 use super::mailbox::{Mailbox, Message};
+use super::{Collectives, all_reduce_by_sends};
 
 /// Carries one rank's messages.
 pub(super) trait Transport: Send + Sync {
@@ -15,6 +15,12 @@ pub(super) trait Transport: Send + Sync {
 
     /// The rank's own mailbox, on which it is about to wait.
     fn mailbox(&self) -> &Mailbox;
+
+    /// Starts an all-reduce over all ranks, if it has a way of its own for such a tensor. The sum then comes as a message from
+    /// this rank to itself.
+    fn start_all_reduce(&self, _round: u64, _tensor: &Tensor) -> bool {
+        false
+    }
 }
 
 /// One rank's connection to the others, which implements [`Collectives`].
@@ -32,6 +38,20 @@ impl Endpoint {
         for to in 0..self.size() {
             self.transport.send(to, Message::Failed { round: self.round, reason: reason.to_string() });
         }
+    }
+
+    /// The name of this rank in errors.
+    pub(crate) fn name(&self) -> &str {
+        &self.names[self.rank]
+    }
+
+    /// Like [`Collectives::send`], but a rank of this process gets a device's tensor as it is.
+    pub(crate) fn send_data(&self, to: usize, data: Data) {
+        self.transport.send(to, Message::Tensor { round: self.round, tensor: Ok(data) });
+    }
+
+    pub(crate) fn receive_data(&self, from: usize) -> Result<Data> {
+        self.transport.mailbox().receive(from, self.round, &self.names)
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {
@@ -53,13 +73,21 @@ impl Collectives for Endpoint {
 
     fn send(&self, to: usize, tensor: &Tensor) -> Result<()> {
         self.check_rank(to)?;
-        self.transport.send(to, Message::Tensor { round: self.round, tensor: Ok(tensor.clone()) });
+        self.send_data(to, tensor.into());
         Ok(())
     }
 
     fn receive(&self, from: usize) -> Result<Tensor> {
         self.check_rank(from)?;
-        self.transport.mailbox().receive(from, self.round, &self.names)
+        self.receive_data(from)?.to_host()
+    }
+
+    fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
+        if self.transport.start_all_reduce(self.round, tensor) {
+            self.receive(self.rank)
+        } else {
+            all_reduce_by_sends(self, tensor)
+        }
     }
 }
 

@@ -6,9 +6,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ferrule_runtime::graph::Tensor;
 use ferrule_runtime::tensor_core::limits;
-use ferrule_runtime::{Error, Result};
+use ferrule_runtime::{Data, Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// How long a receiver spins before it sleeps. Waking it takes longer than many layers do.
@@ -19,11 +18,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(super) enum Message {
     /// A tensor, or the reason why the receiver could not store it.
-    Tensor { round: u64, tensor: Result<Tensor> },
+    Tensor { round: u64, tensor: Result<Data> },
     /// The sender cannot finish this round.
     Failed { round: u64, reason: String },
     /// The sender will send nothing more.
     Closed,
+    /// Nothing has come from the sender for so long, not even a sign of life.
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "threads are never silent"))]
+    Silent(Duration),
 }
 
 /// Why a rank cannot go on through the fault of another. It is the cause of an [`Error::Device`] that names the other.
@@ -33,6 +35,8 @@ pub(crate) enum PeerError {
     Failed { reason: String },
     #[error("it has ended without sending what was expected")]
     Ended,
+    #[error("it has not been heard for {0:?}: it has stopped, or the link to it has")]
+    Silent(Duration),
     #[error("its model, inputs or flags differ from those of rank 0, if only in a weight")]
     Mismatch,
 }
@@ -52,9 +56,10 @@ pub(super) struct Mailbox {
 /// What one rank has sent, each with its round.
 #[derive(Default)]
 struct PeerQueue {
-    tensors: VecDeque<(u64, Result<Tensor>)>,
+    tensors: VecDeque<(u64, Result<Data>)>,
     failures: VecDeque<(u64, String)>,
     is_closed: bool,
+    silence: Option<Duration>,
 }
 
 impl Mailbox {
@@ -68,13 +73,14 @@ impl Mailbox {
             Message::Tensor { round, tensor } => queue.tensors.push_back((round, tensor)),
             Message::Failed { round, reason } => queue.failures.push_back((round, reason)),
             Message::Closed => queue.is_closed = true,
+            Message::Silent(time) => queue.silence = Some(time),
         }
         self.arrival.notify_all();
     }
 
     /// Waits for the next tensor from a rank, or until it is certain that none will come. Errors use the ranks'
     /// `names`.
-    pub(super) fn receive(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
+    pub(super) fn receive(&self, from: usize, round: u64, names: &[String]) -> Result<Data> {
         let mut queues = self.queues.lock();
         let started = Instant::now();
         loop {
@@ -90,8 +96,11 @@ impl Mailbox {
 }
 
 /// `None` if the tensor may still come.
-fn try_receive(queues: &mut [PeerQueue], from: usize, round: u64, names: &[String]) -> Option<Result<Tensor>> {
+fn try_receive(queues: &mut [PeerQueue], from: usize, round: u64, names: &[String]) -> Option<Result<Data>> {
     for (rank, queue) in queues.iter_mut().enumerate() {
+        if let Some(time) = queue.silence {
+            return Some(Err(Error::device(&names[rank], PeerError::Silent(time))));
+        }
         queue.failures.retain(|(sent_in, _)| *sent_in >= round);
         if let Some((sent_in, reason)) = queue.failures.front()
             && *sent_in == round

@@ -18,10 +18,9 @@ mod endpoint;
 mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
-#[cfg(feature = "mpi")]
-mod progress;
 mod subgroup;
-pub(crate) mod tensors;
+mod tensors;
+mod traffic;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::Tensor;
@@ -32,11 +31,12 @@ pub use self::endpoint::{Endpoint, threads};
 pub(crate) use self::mailbox::PeerError;
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
-pub(crate) use self::subgroup::{Subgroup, Traffic};
+pub(crate) use self::subgroup::Subgroup;
 use self::tensors::{concat, slice, sum};
+pub(crate) use self::traffic::{Traffic, all_reduce_traffic};
 
 /// Up to this size, latency matters more than bandwidth, so an all-reduce sends whole tensors in one step.
-const MAX_ONE_STEP_BYTES: usize = 16 << 10;
+const MAX_ONE_STEP_BYTES: usize = 64 << 10;
 
 /// One rank's communicator. All ranks must make the same collective calls in the same order.
 ///
@@ -77,12 +77,21 @@ pub trait Collectives: Send + Sync {
 
     /// The sum of all ranks' tensors.
     fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
-        if self.size() <= 2 || tensor.bytes().len() <= MAX_ONE_STEP_BYTES {
-            return sum(&all_to_all(self, |_| Ok(tensor.clone()))?);
-        }
-        let shard = self.reduce_scatter(&tensor.reshape([tensor.len()])?, 0)?;
-        Ok(self.all_gather(&shard, 0)?.reshape(tensor.shape())?)
+        all_reduce_by_sends(self, tensor)
     }
+}
+
+/// Whether an all-reduce of so many bytes sends whole tensors in one step. Otherwise it is a reduce-scatter and an all-gather.
+fn takes_one_step(bytes: usize, ranks: usize) -> bool {
+    ranks <= 2 || bytes <= MAX_ONE_STEP_BYTES
+}
+
+fn all_reduce_by_sends(group: &(impl Collectives + ?Sized), tensor: &Tensor) -> Result<Tensor> {
+    if takes_one_step(tensor.bytes().len(), group.size()) {
+        return sum(&all_to_all(group, |_| Ok(tensor.clone()))?);
+    }
+    let shard = group.reduce_scatter(&tensor.reshape([tensor.len()])?, 0)?;
+    Ok(group.all_gather(&shard, 0)?.reshape(tensor.shape())?)
 }
 
 /// Sends each rank the tensor that `for_rank` gives, and returns what each has sent to this one.

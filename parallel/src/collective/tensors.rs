@@ -2,9 +2,11 @@
 
 use std::ops::{Add, Range};
 
-use ferrule_runtime::graph::{BinaryOp, DType, Shape, Tensor};
-use ferrule_runtime::tensor_core::{Element, HostBuffer, Layout};
+use ferrule_runtime::graph::{BinaryOp, DType, Tensor};
+use ferrule_runtime::tensor_core::{Element, Layout, limits};
 use ferrule_runtime::{Error, Result};
+
+const SUM_BLOCK: usize = 4096;
 
 fn mismatch(verb: &str, parts: &[Tensor]) -> Error {
     let types: Vec<_> = parts.iter().map(|part| format!("{} {}", part.dtype(), part.shape())).collect();
@@ -18,35 +20,8 @@ pub(crate) fn slice(tensor: &Tensor, axis: usize, range: Range<usize>) -> Result
     Ok(tensor.select(&Layout::dense(tensor.shape()).slice(axis, range.start, range.len(), 1))?)
 }
 
-/// A tensor's type, and its shape with a zero for `axis`. Tensors that agree in this can be concatenated along it.
-fn type_without_axis(tensor: &Tensor, axis: usize) -> Option<(DType, Shape)> {
-    let mut shape = tensor.shape().clone();
-    *shape.get_mut(axis)? = 0;
-    Some((tensor.dtype(), shape))
-}
-
 pub(crate) fn concat(parts: &[Tensor], axis: usize) -> Result<Tensor> {
-    let common = parts.first().and_then(|first| type_without_axis(first, axis));
-    let all_agree = parts.iter().all(|part| type_without_axis(part, axis) == common);
-    let (dtype, mut shape) = match common {
-        Some((dtype, shape)) if all_agree && dtype.bits() >= 8 => (dtype, shape),
-        _ => return Err(mismatch(&format!("join along axis {axis}"), parts)),
-    };
-    if let [only] = parts {
-        return Ok(only.clone());
-    }
-    shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
-    let mut joined = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    let rows: usize = shape[..axis].iter().product();
-    let mut offset = 0;
-    for row in 0..rows {
-        for part in parts {
-            let len = part.bytes().len() / rows;
-            joined[offset..offset + len].copy_from_slice(&part.bytes()[row * len..][..len]);
-            offset += len;
-        }
-    }
-    Ok(Tensor::from_buffer(dtype, shape, joined)?)
+    Ok(Tensor::concat(parts, axis.try_into().unwrap_or(i64::MAX))?)
 }
 
 /// Adds the tensors in order.
@@ -69,10 +44,17 @@ pub(crate) fn sum(parts: &[Tensor]) -> Result<Tensor> {
 }
 
 fn sum_as<T: Element>(parts: &[Tensor], add: impl Fn(T, T) -> T) -> Result<Tensor> {
-    let mut sums = parts[0].to_vec::<T>()?;
-    for part in &parts[1..] {
-        for (sum, &value) in sums.iter_mut().zip(part.values::<T>()?.iter()) {
-            *sum = add(*sum, value);
+    let values = parts.iter().map(Tensor::values::<T>).collect::<Result<Vec<_>, _>>()?;
+    let len = parts[0].len();
+    let (mut sums, _charge) = limits::reserve(len)?;
+    // A block of sums stays in the cache while all parts are added to it.
+    for start in (0..len).step_by(SUM_BLOCK) {
+        let block = start..len.min(start + SUM_BLOCK);
+        sums.extend_from_slice(&values[0][block.clone()]);
+        for part in &values[1..] {
+            for (sum, &value) in sums[start..].iter_mut().zip(&part[block.clone()]) {
+                *sum = add(*sum, value);
+            }
         }
     }
     Ok(Tensor::new(parts[0].shape(), sums)?)

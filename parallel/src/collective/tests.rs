@@ -19,7 +19,7 @@ fn counting<const RANK: usize>(dtype: DType, shape: [usize; RANK], factor: usize
 
 #[test]
 fn sums_of_any_size_and_type_reach_every_rank() {
-    for (dtype, len) in [(DType::F32, 0), (DType::F32, 10_001), (DType::F16, 7), (DType::I64, 5000), (DType::I32, 2)] {
+    for (dtype, len) in [(DType::F32, 0), (DType::F32, 20_001), (DType::F16, 7), (DType::I64, 9000), (DType::I32, 2)] {
         let sums = on_each_rank(3, |world| world.all_reduce(&counting(dtype, [len, 1], world.rank() + 1)).unwrap());
         assert!(sums.iter().all(|sum| *sum == counting(dtype, [len, 1], 6)), "{len} of {dtype}");
     }
@@ -86,11 +86,13 @@ fn a_deadline_ends_the_wait_for_a_rank_that_hangs() {
 #[test]
 fn a_failed_round_leaves_nothing_to_the_next() {
     let mailbox = Mailbox::new(1);
-    let message = |round: u64| Message::Tensor { round, tensor: Ok(Tensor::scalar(round)) };
+    let message = |round: u64| Message::Tensor { round, tensor: Ok(Tensor::scalar(round).into()) };
     for message in [message(0), Message::Failed { round: 0, reason: "no".into() }, message(1), message(2)] {
         mailbox.deliver(0, message);
     }
-    let receive = |round| mailbox.receive(0, round, &["rank 0".into()]).map_err(|error| error.to_string());
+    let receive = |round| {
+        mailbox.receive(0, round, &["rank 0".into()]).and_then(|data| data.to_host()).map_err(|error| error.to_string())
+    };
     assert_eq!(receive(0), Err("rank 0: no".into()));
     assert_eq!(receive(1), Ok(Tensor::scalar(1u64)));
     assert!(receive(1).is_err());

@@ -52,6 +52,10 @@ pub struct DeviceSpeed {
     pub conv_gflops: Option<f64>,
     /// The rate of attention, if it differs.
     pub attention_gflops: Option<f64>,
+    /// The rate of a matmul whose operands are in half precision, if it differs. Convolutions and attention gain as much.
+    pub half_gflops: Option<f64>,
+    /// The rate of a matmul with quantised weights, if it differs from that.
+    pub quantized_gflops: Option<f64>,
     /// Its memory bandwidth, in GB/s.
     pub gbps: f64,
     /// Its memory in GiB.
@@ -64,6 +68,13 @@ pub struct DeviceSpeed {
     /// The overhead of a call, in microseconds.
     #[serde(default = "default_call_us")]
     pub call_us: f64,
+    /// The standard deviation of its time for the same work, as a part of that time. Ranks that meet wait for the slowest.
+    #[serde(default = "default_jitter")]
+    pub jitter: f64,
+}
+
+fn default_jitter() -> f64 {
+    0.02
 }
 
 fn default_kernel_us() -> f64 {
@@ -77,6 +88,16 @@ fn default_call_us() -> f64 {
 impl DeviceSpeed {
     pub(super) fn memory_bytes(&self) -> f64 {
         self.memory_gib * f64::from(1 << 30)
+    }
+
+    pub(super) fn is_cpu(&self) -> bool {
+        self.host_gbps.is_none()
+    }
+
+    /// How much longer than one of them the slowest of so many such devices takes. For a normal distribution, the largest of
+    /// `n` draws lies about `√(2 ln n) − 0.6` deviations above the mean.
+    pub(super) fn waiting_factor(&self, ranks: usize) -> f64 {
+        1.0 + self.jitter * ((2.0 * (ranks as f64).ln()).sqrt() - 0.6).max(0.0)
     }
 
     /// The time to copy this many bytes to or from the host.
@@ -135,8 +156,9 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
 
 fn are_figures_valid(device: &DeviceSpeed, inside: Link, between: Link) -> bool {
     let rates = [device.gflops, device.gbps, device.memory_gib, inside.gbps, between.gbps];
-    let optional_rates = [device.conv_gflops, device.attention_gflops, device.host_gbps];
-    let times = [device.kernel_us, device.call_us, inside.latency_us, between.latency_us];
+    let optional_rates =
+        [device.conv_gflops, device.attention_gflops, device.half_gflops, device.quantized_gflops, device.host_gbps];
+    let times = [device.kernel_us, device.call_us, device.jitter, inside.latency_us, between.latency_us];
     rates.iter().chain(optional_rates.iter().flatten()).all(|rate| (1e-6..1e12).contains(rate))
         && times.iter().all(|time| (0.0..1e9).contains(time))
 }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrule_runtime::graph::{self, Builder, DType, Size, Tensor, Var, Window};
-use ferrule_runtime::{Backend, EventKind, Options, Result, Session};
+use ferrule_runtime::graph::{self, Builder, DType, QuantizedWeights, Size, Tensor, Var, Window};
+use ferrule_runtime::tensor_core::blocks::BlockFormat;
+use ferrule_runtime::{Backend, DeviceKind, EventKind, Options, Precision, Result, Session};
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, DeviceSpeed, Link};
-use crate::collective::Collectives;
-use crate::process_group::{ProcessGroup, RankDevice, all_gather_object, barrier};
+use crate::collective::{Collectives, all_reduce_traffic};
+use crate::process_group::{ProcessGroup, RankDevice, agree, all_gather_object, barrier};
 
 /// A probe's batch doubles until one run takes this long.
 const MIN_RUN_SECONDS: f64 = 4e-3;
@@ -30,16 +31,17 @@ struct RankMeasurement {
     link: Link,
 }
 
-pub(crate) fn measure(group: &ProcessGroup) -> Result<Cluster> {
-    let mut clusters = group.run(
-        || 0,
-        |local, world| measure_rank(&group.local_ranks[local].backends, &group.devices[world.rank()], world),
-    )?;
+pub(crate) fn measure(group: &Arc<ProcessGroup>) -> Result<Cluster> {
+    let shared = group.clone();
+    let mut clusters = group.run(move |local, world| {
+        agree(world, 0, &[])?;
+        measure_rank(&shared.local_ranks[local].backends, &shared.devices[world.rank()], &**world)
+    })?;
     Ok(clusters.swap_remove(0))
 }
 
 fn measure_rank(backends: &[Arc<dyn Backend>], device: &RankDevice, world: &dyn Collectives) -> Result<Cluster> {
-    let probes = Probes::new(backends)?;
+    let probes = Probes::new(backends, device)?;
     let concurrent = probes.speed(device, Some(world))?;
     let alone = if world.rank() == 0 { Some(probes.speed(device, None)?) } else { None };
     barrier(world)?;
@@ -66,10 +68,14 @@ struct Sample {
     kernel_seconds: f64,
     flops: f64,
     bytes: f64,
+    /// The standard deviation of the probe's runs, as a part of their median.
+    jitter: f64,
 }
 
 struct Probes {
     gemm: Probe,
+    half_gemm: Probe,
+    quantized_gemm: Probe,
     convolution: Probe,
     attention: Probe,
     /// GEMVs with more weights than a cache holds, for the memory bandwidth.
@@ -89,10 +95,19 @@ fn linear(x: Var<'_>, width: usize) -> graph::Result<Var<'_>> {
     x.matmul(x.builder().constant(filled(&[width, width], 1.0 / width as f32)?))
 }
 
+/// The same for quantised weights, all of which are zero.
+fn quantized_linear(x: Var<'_>, width: usize) -> graph::Result<Var<'_>> {
+    // A block has a scale and 32 codes, of which 8 stands for zero.
+    let block = [0x00, 0x3c].into_iter().chain([0x88u8; 16]);
+    let row_bytes = width / 32 * 18;
+    let blocks = Tensor::new([width, row_bytes], block.cycle().take(width * row_bytes).collect())?;
+    x.matmul_quantized(&QuantizedWeights::blocks(x.builder().constant(blocks), BlockFormat::Q4_0)?.rounding_input())
+}
+
 impl Probe {
     /// Applies `layer` `layers` times to an input of this shape, whose first axis may grow to `max_rows`.
     fn new(
-        backends: &[Arc<dyn Backend>],
+        (backends, precision): (&[Arc<dyn Backend>], Precision),
         shape: &[usize],
         max_rows: usize,
         layers: usize,
@@ -106,7 +121,9 @@ impl Probe {
             x = layer(x)?;
         }
         g.output("y", x)?;
-        let session = Session::new(g.finish(), backends.to_vec(), Options::default())?;
+        let mut options = Options::default();
+        options.precision = precision;
+        let session = Session::new(g.finish(), backends.to_vec(), options)?;
 
         let mut probe = Self { session, input: filled(shape, 1.0)? };
         let mut shape = shape.to_vec();
@@ -144,26 +161,36 @@ impl Probe {
 }
 
 impl Probes {
-    fn new(backends: &[Arc<dyn Backend>]) -> Result<Self> {
+    fn new(backends: &[Arc<dyn Backend>], device: &RankDevice) -> Result<Self> {
+        let exact = (backends, Precision::Auto);
+        let half = (backends, if device.is_cpu { Precision::Bf16 } else { Precision::F16 });
+        // A GPU reaches its rate only on large matrices.
+        let is_gpu = backends[0].device().kind == DeviceKind::DiscreteGpu;
+        let width = if is_gpu { 2048 } else { 768 };
+        let gemv_width = if is_gpu { 4096 } else { 2048 };
         let windows = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
         Ok(Self {
-            gemm: Probe::new(backends, &[128, 768], 512, 4, |x| linear(x, 768))?,
-            convolution: Probe::new(backends, &[1, 128, 28, 28], 8, 4, |x| {
+            gemm: Probe::new(exact, &[128, width], 2 * width, 4, |x| linear(x, width))?,
+            half_gemm: Probe::new(half, &[128, width], 2 * width, 4, |x| linear(x, width))?,
+            quantized_gemm: Probe::new(half, &[128, width], width / 4, 4, |x| quantized_linear(x, width))?,
+            convolution: Probe::new(exact, &[1, 128, 28, 28], 8, 4, |x| {
                 x.conv(x.builder().constant(filled(&[128, 128, 3, 3], 1e-3)?), &windows, 1)
             })?,
-            attention: Probe::new(backends, &[1, 8, 192, 64], 8, 2, |x| x.attention(x, x, 0.125, None))?,
-            gemv: Probe::new(backends, &[1, 2048], 1, 6, |x| linear(x, 2048))?,
-            host_copy: Probe::new(backends, &[1 << 19], 0, 1, |x| x + 1.0)?,
-            one_kernel: Probe::new(backends, &[1, 8], 1, 1, |x| linear(x, 8))?,
-            many_kernels: Probe::new(backends, &[1, 8], 1, MANY_KERNELS, |x| linear(x, 8))?,
+            attention: Probe::new(exact, &[1, 8, 192, 64], 8, 2, |x| x.attention(x, x, 0.125, None))?,
+            gemv: Probe::new(exact, &[1, gemv_width], 1, 6, |x| linear(x, gemv_width))?,
+            host_copy: Probe::new(exact, &[1 << 19], 0, 1, |x| x + 1.0)?,
+            one_kernel: Probe::new(exact, &[1, 8], 1, 1, |x| linear(x, 8))?,
+            many_kernels: Probe::new(exact, &[1, 8], 1, MANY_KERNELS, |x| linear(x, 8))?,
         })
     }
 
     /// Times the device. With `in_step_with`, all of those ranks run each probe at the same time.
     fn speed(&self, device: &RankDevice, in_step_with: Option<&dyn Collectives>) -> Result<DeviceSpeed> {
-        let Self { gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels } = self;
-        let [gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels] =
-            median_samples([gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels], in_step_with)?;
+        let Self { gemm, half_gemm, quantized_gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels } =
+            self;
+        let all = [gemm, half_gemm, quantized_gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels];
+        let [gemm, half_gemm, quantized_gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels] =
+            median_samples(all, in_step_with)?;
         let gbps = giga_per_second(gemv.bytes, gemv.kernel_seconds);
         let copy_seconds = host_copy.seconds - host_copy.kernel_seconds - one_kernel.seconds;
         let launch_seconds = (many_kernels.seconds - one_kernel.seconds).max(0.0) / (MANY_KERNELS - 1) as f64;
@@ -172,11 +199,14 @@ impl Probes {
             gflops: gemm.gflops(gbps),
             conv_gflops: Some(convolution.gflops(gbps)),
             attention_gflops: Some(attention.gflops(gbps)),
+            half_gflops: Some(half_gemm.gflops(gbps)),
+            quantized_gflops: Some(quantized_gemm.gflops(gbps)),
             gbps,
             memory_gib: device.memory_bytes / f64::from(1 << 30),
             host_gbps: if device.is_cpu { None } else { Some(giga_per_second(host_copy.bytes, copy_seconds)) },
             kernel_us: 1e6 * launch_seconds,
             call_us: 1e6 * (one_kernel.seconds - launch_seconds).max(0.0),
+            jitter: gemm.jitter,
         })
     }
 }
@@ -207,17 +237,18 @@ fn median_samples<const N: usize>(probes: [&Probe; N], in_step_with: Option<&dyn
     }
     Ok(samples.map(|mut samples: Vec<Sample>| {
         samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        samples[samples.len() / 2]
+        // Half of a normal distribution lies within 1.35 deviations. Outliers do not move that span.
+        let median = samples[samples.len() / 2];
+        let span = samples[samples.len() * 3 / 4].seconds - samples[samples.len() / 4].seconds;
+        Sample { jitter: span / 1.35 / median.seconds.max(1e-9), ..median }
     }))
 }
 
 fn measure_link(world: &dyn Collectives) -> Result<Link> {
-    let len = 1 << 19;
-    let ranks = world.size() as f64;
+    let len = 1 << 21;
     let latency = median_all_reduce_seconds(world, 1, 31)?;
     let seconds = median_all_reduce_seconds(world, len, 9)?;
-    // In each of the two phases of an all-reduce, a rank sends all but its own slice.
-    let sent_bytes = (len * size_of::<f32>()) as f64 * 2.0 * (ranks - 1.0).max(1.0) / ranks;
+    let sent_bytes = all_reduce_traffic(len * size_of::<f32>(), world.size().max(2)).1 as f64;
     Ok(Link { gbps: 1e-9 * sent_bytes / (seconds - latency).max(1e-9), latency_us: 1e6 * latency })
 }
 

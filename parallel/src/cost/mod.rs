@@ -3,13 +3,14 @@
 mod cluster;
 mod estimate;
 mod measure;
+mod rank;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use ferrule_runtime::compiler::passes::{canonicalize, lower_storage_types};
 use ferrule_runtime::graph::{Bindings, Example, Graph, Source, with_variant};
-use ferrule_runtime::{Error, Result};
+use ferrule_runtime::{Error, Precision, Result};
 
 pub use cluster::{Cluster, DeviceSpeed, Link};
 pub(crate) use measure::measure;
@@ -44,7 +45,7 @@ pub struct CostEstimate {
     pub latency: Duration,
     /// The bytes that devices send to each other in a call, apart from its inputs and outputs.
     pub traffic_bytes: u64,
-    /// The weights and working memory of each device.
+    /// The weights, KV caches and working memory of each device.
     pub memory_bytes: Vec<u64>,
     /// Whether each device has that much.
     pub fits: bool,
@@ -63,7 +64,8 @@ impl SplitEstimates {
     }
 }
 
-/// Estimates the cost of running `model` on `inputs`, for each way to split it over `cluster`.
+/// Estimates the cost of running `model` on `inputs` at a `precision`, for each way to split it over `cluster`. A KV cache among
+/// the inputs is taken to stay on the devices.
 ///
 /// # Errors
 /// If the model has branches, loops or sizes that depend on data, whose cost only a run could tell.
@@ -72,6 +74,7 @@ pub fn plan(
     inputs: &Example,
     cluster: &Cluster,
     micro_batches: Option<NonZeroUsize>,
+    precision: Precision,
 ) -> Result<SplitEstimates> {
     let (graph, _, sizes) = with_variant(model, inputs, |graph, inputs| graph.bind(inputs))?;
     if let Some(node) = graph.nodes().find(|node| node.op().is_control_flow()) {
@@ -80,7 +83,7 @@ pub fn plan(
             node.origins()[0]
         )));
     }
-    estimate_splits(&lower_storage_types(&canonicalize(&graph)?)?, &sizes, cluster, micro_batches)
+    estimate_splits(&lower_storage_types(&canonicalize(&graph)?)?, &sizes, cluster, micro_batches, precision)
 }
 
 /// Like [`plan`], for a graph that is already canonical.
@@ -89,8 +92,9 @@ pub(crate) fn estimate_splits(
     sizes: &Bindings,
     cluster: &Cluster,
     micro_batches: Option<NonZeroUsize>,
+    precision: Precision,
 ) -> Result<SplitEstimates> {
-    let estimate = |mesh: Mesh| estimate::estimate(graph, sizes, mesh, cluster, micro_batches);
+    let estimate = |mesh: Mesh| estimate::estimate(graph, sizes, mesh, cluster, micro_batches, precision);
     let first_axis = graph.inputs().find_map(|(_, input)| input.shape().first());
     let rows = first_axis.map_or(Ok(1), |size| sizes.size(size))?;
     let mut splits = SplitEstimates { estimates: vec![estimate(Mesh::SINGLE)?], rejected: Vec::new(), rows };

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use ferrule_runtime::Result;
+use ferrule_runtime::compiler::cost::is_compute_heavy;
+use ferrule_runtime::compiler::placement::depends_on_input;
 use ferrule_runtime::graph::{self, Bindings, Builder, Graph, Node, Op, Size};
 
 use super::rewrite::{ShardBuilder, UnitRange};
-use super::{Demand, Placement, Sharding, is_compute_heavy};
-use crate::cut::depends_on_input;
+use super::{Demand, Placement, Sharding};
 
 /// The number of inputs whose first axis is tried as the batch.
 const MAX_BATCH_CANDIDATES: usize = 4;
@@ -85,8 +86,11 @@ fn build(
     rows: &UnitRange,
     outputs: &[Option<Sharding>],
 ) -> graph::Result<()> {
-    let local_rows = |_: &Size| rows.clone();
-    let mut shards = ShardBuilder::new(g, graph, placements, &local_rows)?;
+    let mut shards = ShardBuilder::of_rows(g, graph, placements, rows.clone());
+    for (name, input) in graph.inputs() {
+        shards.declare_input(name, input)?;
+    }
+    shards.build_nodes(graph)?;
     for ((name, node), sharding) in graph.outputs().zip(outputs) {
         g.output(name, shards.get(node, sharding.clone())?)?;
     }

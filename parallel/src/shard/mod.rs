@@ -13,8 +13,8 @@ use ferrule_runtime::compiler::passes::weights;
 use ferrule_runtime::graph::{Graph, Node, Op, Shape, Size};
 
 pub(crate) use data_parallel::{Batch, BatchSharding, shard_batch};
-pub(crate) use rewrite::CollectiveOp;
-pub(crate) use tensor_parallel::shard_tensors;
+pub(crate) use rewrite::{ShardBuilder, TensorGroup, WeightShards};
+pub(crate) use tensor_parallel::place_tensors;
 
 /// The longest chain of views of a weight that still counts as a weight.
 const MAX_VIEW_DEPTH: u8 = 16;
@@ -27,7 +27,7 @@ const MAX_VIEW_DEPTH: u8 = 16;
 pub(crate) struct Sharding {
     pub(crate) axis: usize,
     pub(crate) outer: Size,
-    units: Size,
+    pub(crate) units: Size,
 }
 
 impl Sharding {
@@ -66,7 +66,7 @@ impl Sharding {
 
 /// What each rank computes of a node.
 #[derive(Clone, Debug, PartialEq)]
-enum Placement {
+pub(crate) enum Placement {
     /// All of it.
     Replicated,
     /// One shard.
@@ -93,7 +93,7 @@ impl Placement {
     }
 
     /// The sharding of the node's result. A partial sum is all-reduced at once, so its result is not sharded.
-    fn result_sharding(&self) -> Option<&Sharding> {
+    pub(crate) fn result_sharding(&self) -> Option<&Sharding> {
         if let Self::Sharded(sharding) = self { Some(sharding) } else { None }
     }
 }
@@ -131,9 +131,4 @@ fn weights_and_views(graph: &Graph) -> Vec<bool> {
         }
     }
     depths.iter().map(Option::is_some).collect()
-}
-
-/// Whether a node does many FLOPs for each element of its result.
-fn is_compute_heavy(node: Node<'_>) -> bool {
-    matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. })
 }

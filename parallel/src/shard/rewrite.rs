@@ -1,21 +1,13 @@
 //! Builds one rank's graph from the placement of each node.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use ferrule_runtime::graph::{Builder, DType, Error, Graph, Node, Op, Result, Shape, Size, Var, View};
+use ferrule_runtime::graph::{Builder, DType, Error, Graph, Node, Op, Result, Shape, Size, Type, Var, View};
 
 use super::{Placement, Sharding, rules, weights_and_views};
-
-/// A collective between two subgraphs of a rank's graph.
-///
-/// The operand of collective `k` is the graph's output `k`. Its result is the `k`th input after the original ones.
-#[derive(Clone)]
-pub(crate) enum CollectiveOp {
-    /// Adds partial sums.
-    AllReduce,
-    /// Concatenates the shards of a value whose full shape is `shape`.
-    AllGather { sharding: Sharding, shape: Shape<Size> },
-}
+use crate::channel::Channel;
+use crate::shares::Shares;
 
 /// The units of a sharded axis that one rank has.
 #[derive(Clone)]
@@ -24,39 +16,101 @@ pub(super) struct UnitRange {
     pub(super) len: Size,
 }
 
-pub(super) struct ShardBuilder<'g> {
+/// The ranks that share a stage's matmuls, as one of them sees them.
+pub(crate) struct TensorGroup<'g> {
+    pub(crate) channel: &'g Channel<'g>,
+    pub(crate) first_rank: usize,
+    /// Its own place in the group.
+    pub(crate) shard: usize,
+    pub(crate) shares: &'g Shares,
+    pub(crate) weights: WeightShards,
+}
+
+/// What becomes of the shards of weights that a kernel cannot read through a view.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum WeightShards {
+    Copied,
+    /// They stay views, in a graph whose cost is only estimated.
+    Unread,
+}
+
+impl TensorGroup<'_> {
+    fn ranks(&self) -> Range<usize> {
+        self.first_rank..self.first_rank + self.shares.workers()
+    }
+
+    fn ranges(&self, units: &Size) -> Vec<Range<usize>> {
+        self.shares.ranges(units.known().unwrap_or(0) as usize, 0)
+    }
+}
+
+/// What the units of a sharding are divided among.
+enum Division<'g> {
+    /// Micro-batches, of which this one has these rows. They never need each other's values.
+    Rows(UnitRange),
+    Ranks(TensorGroup<'g>),
+}
+
+/// Takes the inputs, then [builds the nodes](Self::build_nodes). The caller declares the outputs.
+pub(crate) struct ShardBuilder<'g> {
     g: &'g Builder,
     placements: &'g [Placement],
-    /// This rank's range, given the total number of units.
-    local_units: &'g dyn Fn(&Size) -> UnitRange,
+    division: Division<'g>,
     is_weight: Vec<bool>,
     /// The values so far, by node and sharding. `None` stands for the full value.
     built: HashMap<(usize, Option<Sharding>), Var<'g>>,
-    pub(super) collectives: Vec<CollectiveOp>,
 }
 
 impl<'g> ShardBuilder<'g> {
-    /// Builds all nodes. The caller declares the outputs.
-    pub(super) fn new(
-        g: &'g Builder,
-        graph: &Graph,
-        placements: &'g [Placement],
-        local_units: &'g dyn Fn(&Size) -> UnitRange,
-    ) -> Result<Self> {
-        let is_weight = weights_and_views(graph);
-        let mut this = Self { g, placements, local_units, is_weight, built: HashMap::new(), collectives: Vec::new() };
-        for (name, node) in graph.inputs() {
-            let sharding = this.sharding_of(node);
-            let input = g.input(name, node.dtype(), this.local_shape(node, sharding.as_ref()))?;
-            this.built.insert((node.index(), sharding), input);
-        }
+    pub(super) fn of_rows(g: &'g Builder, graph: &Graph, placements: &'g [Placement], rows: UnitRange) -> Self {
+        Self::new(g, graph, placements, Division::Rows(rows))
+    }
+
+    pub(crate) fn in_group(g: &'g Builder, graph: &Graph, placements: &'g [Placement], group: TensorGroup<'g>) -> Self {
+        Self::new(g, graph, placements, Division::Ranks(group))
+    }
+
+    fn new(g: &'g Builder, graph: &Graph, placements: &'g [Placement], division: Division<'g>) -> Self {
+        Self { g, placements, division, is_weight: weights_and_views(graph), built: HashMap::new() }
+    }
+
+    /// Makes this rank's shard of an input an input of the new graph.
+    pub(crate) fn declare_input(&mut self, name: &str, input: Node<'_>) -> Result<()> {
+        let shape = self.local_shape(input, self.sharding_of(input).as_ref());
+        self.set_input(input, self.g.input(name, input.dtype(), shape)?);
+        Ok(())
+    }
+
+    pub(crate) fn set_input(&mut self, input: Node<'_>, value: Var<'g>) {
+        self.built.insert((input.index(), self.sharding_of(input)), value);
+    }
+
+    pub(crate) fn build_nodes(&mut self, graph: &Graph) -> Result<()> {
         for node in graph.nodes() {
-            if *node.op() != Op::Input && !this.is_weight[node.index()] {
-                let var = this.build(node, &placements[node.index()])?;
-                this.built.insert((node.index(), this.sharding_of(node)), var);
+            if *node.op() != Op::Input && !self.is_weight[node.index()] {
+                let var = self.build(node, &self.placements[node.index()])?;
+                self.built.insert((node.index(), self.sharding_of(node)), var);
             }
         }
-        Ok(this)
+        Ok(())
+    }
+
+    /// This rank's range, given the total number of units.
+    fn local_units(&self, units: &Size) -> UnitRange {
+        match &self.division {
+            Division::Rows(rows) => rows.clone(),
+            Division::Ranks(group) => {
+                let range = group.ranges(units).swap_remove(group.shard);
+                UnitRange { start: range.start.into(), len: range.len().into() }
+            }
+        }
+    }
+
+    fn group(&self) -> Result<&TensorGroup<'g>> {
+        match &self.division {
+            Division::Ranks(group) => Ok(group),
+            Division::Rows(_) => Err(Error::Unsupported("a micro-batch needs the rows of the others".into())),
+        }
     }
 
     fn sharding_of(&self, node: Node<'_>) -> Option<Sharding> {
@@ -65,7 +119,7 @@ impl<'g> ShardBuilder<'g> {
 
     /// The number of units that this rank has.
     fn local_len(&self, sharding: &Sharding) -> Size {
-        (self.local_units)(&sharding.units).len
+        self.local_units(&sharding.units).len
     }
 
     fn local_shape(&self, node: Node<'_>, sharding: Option<&Sharding>) -> Shape<Size> {
@@ -76,7 +130,7 @@ impl<'g> ShardBuilder<'g> {
     }
 
     /// This rank's shard of a node that has been built, or its full value. Reshards it if it was built in another way.
-    pub(super) fn get(&mut self, node: Node<'_>, sharding: Option<Sharding>) -> Result<Var<'g>> {
+    pub(crate) fn get(&mut self, node: Node<'_>, sharding: Option<Sharding>) -> Result<Var<'g>> {
         let key = (node.index(), sharding.clone());
         if let Some(&var) = self.built.get(&key) {
             return Ok(var);
@@ -90,7 +144,7 @@ impl<'g> ShardBuilder<'g> {
         } else {
             let sharding = self.sharding_of(node).expect("a node whose full value is missing is sharded");
             let shard = self.built[&(node.index(), Some(sharding.clone()))];
-            self.collective(CollectiveOp::AllGather { sharding, shape: node.shape().clone() }, shard, node)?
+            self.all_gather(shard, &sharding, node.shape())?
         };
         self.built.insert(key, var);
         Ok(var)
@@ -115,13 +169,14 @@ impl<'g> ShardBuilder<'g> {
             }
             _ => {
                 let op = self.local_op(node, placement)?;
-                let stored = match op {
-                    Op::Gather { .. } if input_shardings[0].is_some() => 0..1,
-                    _ => op.weight_parts(inputs.len()),
-                };
+                let stored = if matches!(op, Op::Gather { .. }) { 0..1 } else { op.weight_parts(inputs.len()) };
+                let copies = self.group().is_ok_and(|group| group.weights == WeightShards::Copied);
                 for (position, input) in inputs.iter_mut().enumerate() {
                     if stored.contains(&position) {
-                        *input = materialize(*input)?;
+                        if copies && input_shardings[position].is_some() && self.is_weight[node.input(position).index()]
+                        {
+                            *input = materialize(*input)?;
+                        }
                     } else if is_widened && input.dtype().is_half() {
                         *input = input.cast_before_broadcast(dtype)?;
                     }
@@ -129,7 +184,11 @@ impl<'g> ShardBuilder<'g> {
                 self.g.node(op, &inputs, dtype, shape)?
             }
         };
-        if is_partial { self.collective(CollectiveOp::AllReduce, var, node)?.cast(node.dtype()) } else { Ok(var) }
+        if !is_partial {
+            return Ok(var);
+        }
+        let group = self.group()?;
+        group.channel.all_reduce(group.ranks(), var)?.cast(node.dtype())
     }
 
     fn local_op(&self, node: Node<'_>, placement: &Placement) -> Result<Op> {
@@ -142,7 +201,7 @@ impl<'g> ShardBuilder<'g> {
     fn slice(&self, full: Var<'g>, sharding: &Sharding) -> Result<Var<'g>> {
         let shape = full.shape();
         let axis = sharding.axis;
-        let UnitRange { start, len } = (self.local_units)(&sharding.units);
+        let UnitRange { start, len } = self.local_units(&sharding.units);
         let inner = sharding.inner(&shape).expect("a sharding is given only to values that it fits");
         let local_shape = sharding.local_shape(&shape, &len);
         if len == 0 {
@@ -153,28 +212,55 @@ impl<'g> ShardBuilder<'g> {
             return self.view(full, View::Slice { axis, start, step: 1 }, local_shape);
         }
         // Split the axis into `[outer, units · inner]`, slice the second of those, and merge them again.
-        let split_shape =
-            |size: Size| [&shape[..axis], &[sharding.outer.clone(), size], &shape[axis + 1..]].concat().into();
-        let split = self.view(full, View::Reshape, split_shape(&sharding.units * &inner))?;
-        let sliced = self.view(split, View::Slice { axis: axis + 1, start, step: 1 }, split_shape(&len * &inner))?;
+        let split = self.view(full, View::Reshape, split_shape(&shape, sharding, &sharding.units * &inner))?;
+        let part = View::Slice { axis: axis + 1, start, step: 1 };
+        let sliced = self.view(split, part, split_shape(&shape, sharding, &len * &inner))?;
         self.view(sliced, View::Reshape, local_shape)
+    }
+
+    /// The full value, of this `shape`, from the shards of all ranks.
+    fn all_gather(&self, own: Var<'g>, sharding: &Sharding, shape: &Shape<Size>) -> Result<Var<'g>> {
+        let group = self.group()?;
+        let inner = sharding.inner(shape).expect("a sharding is given only to values that it fits");
+        let lens: Vec<Size> = group.ranges(&sharding.units).iter().map(|range| range.len().into()).collect();
+        let types: Vec<Type> =
+            lens.iter().map(|len| Type::new(own.dtype(), sharding.local_shape(shape, len))).collect();
+        let mut parts = Vec::new();
+        for (part, len) in group.channel.all_gather(group.ranks(), own, &types)?.into_iter().zip(&lens) {
+            if *len != 0 && sharding.outer == 1 {
+                parts.push(part);
+            } else if *len != 0 {
+                parts.push(self.view(part, View::Reshape, split_shape(shape, sharding, len * &inner))?);
+            }
+        }
+        if sharding.outer == 1 {
+            return self.g.concat(&parts, sharding.axis as i64);
+        }
+        self.view(self.g.concat(&parts, sharding.axis as i64 + 1)?, View::Reshape, shape.clone())
     }
 
     fn view(&self, x: Var<'g>, view: View, shape: Shape<Size>) -> Result<Var<'g>> {
         self.g.node(Op::View(view), &[x], x.dtype(), shape)
     }
-
-    /// Adds a collective whose result is the full value of `node`, in the type of `operand`.
-    fn collective(&mut self, op: CollectiveOp, operand: Var<'g>, node: Node<'_>) -> Result<Var<'g>> {
-        let name = format!("collective {}", self.collectives.len());
-        self.collectives.push(op);
-        self.g.output(&name, operand)?;
-        self.g.input(&name, operand.dtype(), node.shape())
-    }
 }
 
-/// Turns a view of a constant into a constant of its own, which the kernels for quantised weights need. A device would also
-/// keep all of a table that it reads through a view.
-fn materialize(var: Var<'_>) -> Result<Var<'_>> {
-    Ok(if var.is_constant() { var.builder().constant(var.fix_value()?) } else { var })
+/// `shape`, with `[outer, rest]` in place of the sharded axis.
+fn split_shape(shape: &[Size], sharding: &Sharding, rest: Size) -> Shape<Size> {
+    [&shape[..sharding.axis], &[sharding.outer.clone(), rest], &shape[sharding.axis + 1..]].concat().into()
+}
+
+/// Turns the views of constants in a weight into constants of their own, which the kernels for quantised weights need. A device
+/// would also keep all of a table that it reads through a view. Casts and joins stay for the backend to work out.
+fn materialize(weight: Var<'_>) -> Result<Var<'_>> {
+    let g = weight.builder();
+    let mut source = weight;
+    while matches!(source.op(), Op::View(_)) {
+        source = source.inputs()[0];
+    }
+    let is_view = matches!(weight.op(), Op::View(_));
+    if matches!(source.op(), Op::Constant(_)) || (is_view && weight.is_constant()) {
+        return Ok(g.constant(weight.fix_value()?));
+    }
+    let inputs = weight.inputs().into_iter().map(materialize).collect::<Result<Vec<_>>>()?;
+    g.node(weight.op(), &inputs, weight.dtype(), weight.shape())
 }

@@ -1,4 +1,4 @@
-//! Tensor parallelism: the graph for one of the ranks that share every matmul, convolution and attention.
+//! Tensor parallelism: the placements for ranks that share every matmul, convolution and attention.
 //!
 //! A *column-parallel* matmul is sharded along N, and so is its result. A *row-parallel* one is sharded along K, and an
 //! all-reduce adds its partial sums. The names are those of Megatron-LM (NVIDIA/Megatron-LM,
@@ -7,16 +7,15 @@
 //! A matmul whose result is needed in full is row-parallel if that lets the matmuls before it be sharded by columns,
 //! heads or channels. One all-reduce then ends an MLP or an attention block. Any other is column-parallel, and its
 //! result is all-gathered after its epilogue. Each rank has a part of every expert, and of every row of a large embedding table.
+//! An input that is only needed in shards arrives so, and a sharded output stays so. That shards a KV cache by head.
 
 use std::collections::HashSet;
 
-use ferrule_runtime::Result;
-use ferrule_runtime::graph::{Builder, Graph, Node, Op, Size};
+use ferrule_runtime::compiler::cost::{is_compute_heavy, weight_bytes};
+use ferrule_runtime::graph::{Graph, Node, Op};
 
-use super::rewrite::{CollectiveOp, ShardBuilder, UnitRange};
-use super::{Demand, Placement, Sharding, is_compute_heavy, rules, weights_and_views};
+use super::{Demand, Placement, Sharding, rules, weights_and_views};
 use crate::shares::Shares;
-use crate::stages::weight_bytes;
 
 /// A matmul with a smaller K is no more work than gathering its result.
 const MIN_K: i64 = 8;
@@ -27,40 +26,36 @@ const MIN_TABLE_PART: f64 = 0.05;
 /// How many nodes before a matmul are searched for others to pair it with.
 const MAX_SEARCHED_NODES: usize = 256;
 
-/// The graph of `rank`, with the inputs and outputs that its collectives add.
-pub(crate) fn shard_tensors(graph: &Graph, shares: &Shares, rank: usize) -> Result<(Graph, Vec<CollectiveOp>)> {
-    let planner = PlacementPlanner {
+/// The placement of each node. `may_be_sharded` says for each input whether a rank can be given just its shard.
+pub(crate) fn place_tensors(graph: &Graph, shares: &Shares, may_be_sharded: &[bool]) -> Vec<Placement> {
+    if shares.workers() == 1 {
+        return vec![Placement::Replicated; graph.len()];
+    }
+    let mut planner = PlacementPlanner {
         shares,
         min_table_bytes: MIN_TABLE_PART * graph.nodes().map(weight_bytes).sum::<f64>() / shares.workers() as f64,
         is_weight: weights_and_views(graph),
         demands: vec![Demand::Nothing; graph.len()],
     };
-    let placements = planner.place_all(graph);
-    let local_units = |units: &Size| {
-        let range = shares.ranges(units.known().unwrap_or(0) as usize, 0).swap_remove(rank);
-        UnitRange { start: range.start.into(), len: range.len().into() }
-    };
-    let g = Builder::rebuilding(graph);
-    let mut shards = ShardBuilder::new(&g, graph, &placements, &local_units)?;
-    // The collectives' operands must be the first outputs, so gather everything before declaring the graph's own.
-    let outputs = graph.outputs().map(|(_, node)| shards.get(node, None)).collect::<Result<Vec<_>, _>>()?;
-    for ((name, _), var) in graph.outputs().zip(outputs) {
-        g.output(name, var)?;
+    let mut placements = planner.place_all(graph);
+    for ((_, input), &may_be_sharded) in graph.inputs().zip(may_be_sharded) {
+        if may_be_sharded && let Demand::Sharded(sharding) = &planner.demands[input.index()] {
+            placements[input.index()] = Placement::Sharded(sharding.clone());
+        }
     }
-    let collectives = std::mem::take(&mut shards.collectives);
-    Ok((g.finish(), collectives))
+    placements
 }
 
 struct PlacementPlanner<'a> {
     shares: &'a Shares,
     min_table_bytes: f64,
     is_weight: Vec<bool>,
-    /// What the nodes placed so far need of each node. The graph's outputs add nothing: they are gathered at the end.
+    /// What the nodes placed so far need of each node. The graph's outputs add nothing.
     demands: Vec<Demand>,
 }
 
 impl PlacementPlanner<'_> {
-    fn place_all(mut self, graph: &Graph) -> Vec<Placement> {
+    fn place_all(&mut self, graph: &Graph) -> Vec<Placement> {
         let mut placements = vec![Placement::Replicated; graph.len()];
         for node in graph.nodes().rev() {
             if self.is_weight[node.index()] {

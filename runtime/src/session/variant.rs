@@ -67,8 +67,13 @@ impl Variant {
         source.check_unchanged()?;
         let passes = if compilation == Compilation::Model { CANONICAL } else { &[] };
         let steps = prepare_dumping(source, passes, backends, options).and_then(|(graph, dump)| {
-            let compile = |placement: Option<&Placement>| Steps::compile(&graph, backends, placement, options, dump.as_ref());
-            if compilation == Compilation::Part { compile(None) } else { compile_to_fit(&graph, backends, options, compile) }
+            let compile =
+                |placement: Option<&Placement>| Steps::compile(&graph, backends, placement, options, dump.as_ref());
+            if compilation == Compilation::Part {
+                compile(None)
+            } else {
+                compile_to_fit(&graph, backends, options, compile)
+            }
         });
         // Reading one weight brings back pages of its neighbours, which may have been evicted already.
         source.evict();
@@ -175,7 +180,8 @@ impl<'b> Execution<'_, 'b> {
                         self.queue.wait()?;
                     }
                     self.queue.make_room()?;
-                    let can_queue = self.profiling.is_none() && !keep.contains(&false) && (self.is_submitted || !is_last);
+                    let can_queue =
+                        self.profiling.is_none() && !keep.contains(&false) && (self.is_submitted || !is_last);
                     let delivery = if can_queue {
                         Delivery::Queue(self.queue)
                     } else if is_last && !self.buffers.is_empty() {
@@ -183,7 +189,8 @@ impl<'b> Execution<'_, 'b> {
                     } else {
                         Delivery::Return
                     };
-                    let outputs = segment.run(&inputs, &self.sizes, binding, delivery, self.profiling.as_deref_mut())?;
+                    let outputs =
+                        segment.run(&inputs, &self.sizes, binding, delivery, self.profiling.as_deref_mut())?;
                     self.slots.extend(outputs.into_iter().map(Some));
                 }
                 Work::ControlFlow(node) => {

@@ -4,6 +4,7 @@ mod architectures;
 mod checkpoints;
 mod files;
 mod generation;
+mod splits;
 
 use std::path::Path;
 

@@ -1,5 +1,10 @@
 //! Compares split models with the reference interpreter. Each device is the interpreter too.
 
+mod gpu;
+mod links;
+mod offload;
+mod state;
+
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,7 +14,7 @@ use ferrule_runtime::graph::QuantizedWeights;
 use ferrule_runtime::graph::{self, Bindings, Builder, DType, Example, Graph, Node, Op, Tensor, Var, Window, shape};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Reference};
-use ferrule_runtime::{Result, Session};
+use ferrule_runtime::{Precision, Result, Session};
 
 fn noise(shape: &[usize]) -> Tensor {
     let scale = if let [k, _] = shape { (*k as f64).sqrt().recip() } else { 1.0 };
@@ -247,7 +252,7 @@ fn a_plan_gives_a_faster_device_more() {
     cluster.devices[1].name = "faster".into();
     cluster.devices[1].gflops *= 3.0;
     let inputs = Example::from([("x".into(), noise(&[16, 5, 36]))]);
-    let estimates = plan(&transformer(2), &inputs, &cluster, None).unwrap().estimates;
+    let estimates = plan(&transformer(2), &inputs, &cluster, None, Precision::Auto).unwrap().estimates;
     let speedup = |mesh: Mesh| {
         let split = estimates.iter().find(|estimate| estimate.mesh == mesh).unwrap();
         estimates[0].latency.div_duration_f64(split.latency)
@@ -255,6 +260,53 @@ fn a_plan_gives_a_faster_device_more() {
     // Equal shares would give 2 at most.
     assert!((3.5..4.1).contains(&speedup(Mesh::new(2, 1, 1))));
     assert!((2.3..4.1).contains(&speedup(Mesh::new(1, 1, 2))));
+}
+
+#[test]
+fn a_plan_prices_half_precision_and_waiting() {
+    let estimates = |extra: &str, precision: Precision| {
+        let text = format!(
+            "devices_per_node = 4\ninside = {{ gbps = 1000, latency_us = 0 }}\n\
+             device = {{ gflops = 0.01, gbps = 1000, memory_gib = 1, host_gbps = 1000, {extra} }}"
+        );
+        let graph = model(&[64], |x| linear(linear(x, 256, 0)?.relu()?, 64, 1));
+        let inputs = Example::from([("x".into(), noise(&[16, 64]))]);
+        plan(&graph, &inputs, &text.parse().unwrap(), None, precision).unwrap().estimates
+    };
+    let exact = estimates("half_gflops = 0.04, jitter = 0", Precision::Auto);
+    let half = estimates("half_gflops = 0.04, jitter = 0", Precision::F16);
+    assert!((3.8..4.01).contains(&exact[0].latency.div_duration_f64(half[0].latency)));
+    assert_eq!(exact[0].memory_bytes[0] - half[0].memory_bytes[0], 2 * 64 * 256 * 2);
+
+    let uneven = estimates("jitter = 0.2", Precision::Auto);
+    assert_eq!(uneven[0].latency, exact[0].latency);
+    assert!((1.15..1.25).contains(&uneven.last().unwrap().latency.div_duration_f64(exact.last().unwrap().latency)));
+}
+
+#[test]
+fn calls_start_no_threads() {
+    let gpus = gpu::MockGpu::several(3);
+    let session = session(&transformer(2), gpu::split(&gpus, "tensor"));
+    for _ in 0..5 {
+        session.run([("x", noise(&[1, 5, 36]))]).unwrap();
+    }
+    assert!(gpus.iter().all(|gpu| gpu.threads() == 1));
+}
+
+#[test]
+fn calls_at_the_same_time_do_not_mix() {
+    let graph = transformer(2);
+    let session = session(&graph, split("pipeline=2,tensor=2", 4));
+    std::thread::scope(|scope| {
+        for batch in 1..4 {
+            let session = &session;
+            scope.spawn(move || {
+                let x = noise(&[batch, 5, 36]);
+                let first = session.run([("x", &x)]).unwrap().into_vec();
+                assert!((0..3).all(|_| session.run([("x", &x)]).unwrap().into_vec() == first));
+            });
+        }
+    });
 }
 
 #[test]
@@ -324,7 +376,7 @@ fn a_plan_follows_the_link_and_the_memory() {
              device = {{ gflops = 0.01, gbps = 10, memory_gib = {memory_gib} }}"
         );
         let inputs = Example::from([("x".into(), noise(&[batch, 5, 36]))]);
-        plan(&transformer(4), &inputs, &text.parse().unwrap(), None).unwrap()
+        plan(&transformer(4), &inputs, &text.parse().unwrap(), None, Precision::Auto).unwrap()
     };
     assert_eq!(estimates(8, 1.0, 1.0).best().mesh, Mesh::new(2, 1, 1));
     assert_eq!(estimates(1, 1.0, 1.0).best().mesh, Mesh::new(1, 1, 2));
