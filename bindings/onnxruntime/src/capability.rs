@@ -1,8 +1,8 @@
 //! Decides which nodes of a graph ferrule claims.
 //!
 //! A node is a candidate if ferrule has its operator and its types. The candidates are grouped, and each group is
-//! imported as a trial. A node that the importer refuses is left to ONNX Runtime, as is one that would pass anything but
-//! a tensor across a partition's border. Then the rest is grouped again.
+//! imported as a trial. A node that the importer refuses is left to ONNX Runtime, as is one whose sequence or
+//! optional cannot cross its partition's border. Then the rest is grouped again.
 
 #![allow(unsafe_code, reason = "a trial reads the weights in ONNX Runtime's memory")]
 
@@ -27,7 +27,7 @@ pub(crate) struct Claim<'g> {
     pub(crate) left: Vec<(Node<'g>, String)>,
 }
 
-pub(crate) fn claim(graph: Graph<'_>) -> Result<Claim<'_>> {
+pub(crate) fn claim(graph: Graph<'_>, has_gpu_memory: bool) -> Result<Claim<'_>> {
     // ONNX Runtime offers a body before its node, which we could no longer take whole if we took a part of it now.
     if let Some(parent) = graph.parent()?
         && objection(parent)?.is_none()
@@ -37,7 +37,7 @@ pub(crate) fn claim(graph: Graph<'_>) -> Result<Claim<'_>> {
     let mut search = Search::new(graph)?;
     loop {
         let groups = search.groups();
-        let mut refusals = search.border_refusals(&groups)?;
+        let mut refusals = search.border_refusals(&groups, has_gpu_memory)?;
         if refusals.is_empty() {
             for group in &groups {
                 refusals.extend(search.import_refusals(group)?);
@@ -142,20 +142,22 @@ impl<'g> Search<'g> {
         groups.into_values().collect()
     }
 
-    /// A plugin can read and write only tensors.
-    fn border_refusals(&self, groups: &[Vec<usize>]) -> Result<Refusals> {
+    /// A plugin can write only tensors. It can read optionals too, and sequences in host memory.
+    fn border_refusals(&self, groups: &[Vec<usize>], has_gpu_memory: bool) -> Result<Refusals> {
         let mut group_of = HashMap::new();
         for (number, group) in groups.iter().enumerate() {
             group_of.extend(group.iter().map(|&node| (Some(node), number)));
         }
         let mut refusals = Vec::new();
         for edge in self.edges.iter().filter(|edge| group_of.get(&edge.from) != group_of.get(&edge.to)) {
-            if edge.value.port()?.is_some_and(|port| port.dtype.is_some() && !port.sequence && !port.optional) {
-                continue;
-            }
-            let reason = format!("{:?} would cross a partition's border, and is no tensor", edge.value.name()?);
-            for node in [edge.from, edge.to].into_iter().filter(|end| group_of.contains_key(end)).flatten() {
-                refusals.push((node, reason.clone()));
+            let port = edge.value.port()?.filter(|port| port.dtype.is_some());
+            let can_write = port.as_ref().is_some_and(|port| !port.sequence && !port.optional);
+            let can_read = port.is_some_and(|port| !port.sequence || !has_gpu_memory);
+            for (end, can_pass) in [(edge.from, can_write), (edge.to, can_read)] {
+                if let Some(node) = end.filter(|_| !can_pass && group_of.contains_key(&end)) {
+                    let name = edge.value.name()?;
+                    refusals.push((node, format!("{name:?} would cross a partition's border, and is no tensor")));
+                }
             }
         }
         Ok(refusals)

@@ -22,6 +22,9 @@ mod targets;
 mod types;
 mod value;
 
+// Linked only for the functions that it exports to ONNX Runtime.
+use ferrule_onnxruntime as _;
+
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]

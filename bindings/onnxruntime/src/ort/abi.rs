@@ -116,7 +116,8 @@ pub(crate) struct Provider {
     pub(crate) release_kernels: unsafe extern "system" fn(*mut Self, *mut *mut Kernel, usize),
     pub(crate) _layouts_and_dynamic_options: [Unused; 3],
     pub(crate) on_run_start: unsafe extern "system" fn(*mut Self, *const OrtRunOptions) -> OrtStatusPtr,
-    pub(crate) _from_run_end_to_concurrency: [Unused; 6],
+    pub(crate) on_run_end: extern "system" fn(*mut Self, *const OrtRunOptions, bool) -> OrtStatusPtr,
+    pub(crate) _from_allocators_to_concurrency: [Unused; 5],
 }
 
 /// `OrtNodeComputeInfo`.

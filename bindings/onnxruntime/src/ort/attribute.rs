@@ -9,7 +9,8 @@ use ort_sys::OrtOpAttrType::{
     ORT_OP_ATTR_STRINGS, ORT_OP_ATTR_TENSOR,
 };
 
-use super::{Value, api, check, get, get_code};
+use super::value::into_tensor;
+use super::{api, check, get, get_code};
 use crate::error::{Error, Result};
 
 pub(super) fn read(attribute: &OrtOpAttr) -> Result<AttributeValue> {
@@ -57,10 +58,6 @@ fn elements<T: Copy + Default>(attribute: &OrtOpAttr, kind: OrtOpAttrType) -> Re
 
 fn tensor(attribute: &OrtOpAttr) -> Result<AttributeValue> {
     let value = get(attribute, api().OpAttr_GetTensorAttributeAsOrtValue)?;
-    // SAFETY: the value is ours, and is released once it has been copied.
-    unsafe {
-        let copy = Value::new(value).and_then(|value| value.to_tensor());
-        (api().ReleaseValue)(value);
-        Ok(AttributeValue::Tensor(copy?))
-    }
+    // SAFETY: the value is ours.
+    Ok(AttributeValue::Tensor(unsafe { into_tensor(value) }?))
 }

@@ -168,16 +168,56 @@ impl<'v> Deref for ValueMut<'v> {
     }
 }
 
+/// Copies a value and releases it.
+///
+/// # Safety
+/// `raw` is null, or ours and in host memory.
+pub(super) unsafe fn into_tensor(raw: *mut OrtValue) -> Result<Tensor> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let copy = Value::new(raw).and_then(|value| value.to_tensor());
+        (api().ReleaseValue)(raw);
+        copy
+    }
+}
+
 /// One run of a partition.
 pub(crate) struct KernelContext<'r>(pub(crate) &'r mut OrtKernelContext);
 
 impl<'r> KernelContext<'r> {
-    pub(crate) fn input(&self, position: usize) -> Result<Value<'r>> {
-        let mut value = ptr::null();
+    /// An input that is a tensor. `None` for an empty optional.
+    pub(crate) fn input(&self, position: usize) -> Result<Option<Value<'r>>> {
         // SAFETY: an input lives for the run, in the provider's memory.
-        unsafe {
+        self.present_input(position)?.map(|value| unsafe { Value::new(value) }).transpose()
+    }
+
+    /// Copies of the tensors of an input that is a sequence in host memory. `None` for an empty optional.
+    pub(crate) fn sequence(&self, position: usize) -> Result<Option<Vec<Tensor>>> {
+        let Some(sequence) = self.present_input(position)? else { return Ok(None) };
+        let mut allocator = ptr::null_mut();
+        // SAFETY: the call gives an allocator that is never released.
+        check(unsafe { (api().GetAllocatorWithDefaultOptions)(&mut allocator) })?;
+        let item = |index: usize| {
+            let mut item = ptr::null_mut();
+            // SAFETY: the index is in range, and the call gives a value that is ours.
+            unsafe {
+                check((api().GetValue)(sequence, index as i32, allocator, &mut item))?;
+                into_tensor(item)
+            }
+        };
+        (0..get(sequence, api().GetValueCount)?).map(item).collect::<Result<_>>().map(Some)
+    }
+
+    fn present_input(&self, position: usize) -> Result<Option<&'r OrtValue>> {
+        let mut value = ptr::null();
+        // SAFETY: an input lives for the run.
+        let value = unsafe {
             check((api().KernelContext_GetInput)(self.0, position, &mut value))?;
-            Value::new(value)
+            value.as_ref()
+        };
+        match value {
+            Some(value) if get(value, api().HasValue)? != 0 => Ok(Some(value)),
+            _ => Ok(None),
         }
     }
 

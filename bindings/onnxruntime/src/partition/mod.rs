@@ -18,6 +18,7 @@ use ferrule_api::{Backend, Session};
 use self::input::Input;
 use crate::error::{Error, Result};
 use crate::memory::Gpu;
+use crate::memory::transit::Destination;
 use crate::options::ProviderOptions;
 use crate::ort::{Graph, Logger, Node};
 use crate::translate::{Translator, names};
@@ -28,7 +29,7 @@ pub(crate) struct Target {
     options: ProviderOptions,
     backends: Vec<Arc<dyn Backend>>,
     /// Whether their inputs and outputs lie in [our GPU memory](crate::memory).
-    has_gpu_memory: bool,
+    pub(crate) has_gpu_memory: bool,
     pub(crate) logger: Logger,
 }
 
@@ -48,6 +49,8 @@ pub(crate) struct Partition {
     target: Arc<Target>,
     inputs: Vec<Input>,
     outputs: Vec<String>,
+    /// For each output, if they lie in GPU memory.
+    destinations: Vec<Destination>,
     /// For inputs of the shapes that ONNX Runtime expects.
     declared: LazySession,
     /// For any others. The shapes that a model states for its inner values may be wrong, which ONNX Runtime tolerates.
@@ -69,12 +72,13 @@ impl Partition {
         let inputs = inputs.into_iter().map(|input| input.with_default(&definition)).collect();
         let opsets = graph.opsets()?;
         let declared = LazySession::new(Model::from_definition(&definition, &opsets)?);
-        for port in definition.inputs.iter_mut() {
-            *port = Port::new(port.name.clone(), port.dtype, None);
+        for port in &mut definition.inputs {
+            port.shape = None;
         }
         let partition = Self {
             target: target.clone(),
             inputs,
+            destinations: outputs.iter().map(|_| Destination::default()).collect(),
             outputs,
             declared,
             undeclared: LazySession::new(Model::from_definition(&definition, &opsets)?),

@@ -2,6 +2,7 @@
 //! does not say which Vulkan device each is.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::ptr;
 
 use ferrule_api::runtime::{DeviceInfo, DeviceKind};
@@ -27,9 +28,12 @@ const KINDS: [(DeviceKind, &str); 4] = [
     (DeviceKind::SoftwareGpu, "software"),
 ];
 
-/// The CPU, then each GPU.
-pub(super) fn available() -> Vec<DeviceInfo> {
-    ferrule_api::devices().into_iter().flatten().map(|(info, _)| info).collect()
+/// The CPU, then each GPU. Looking for those loads their drivers, which costs time and memory.
+pub(super) fn available(with_gpus: bool) -> Result<Vec<DeviceInfo>> {
+    if !with_gpus {
+        return Ok(vec![ferrule_api::backends("cpu", Some(NonZeroUsize::MIN))?[0].device()]);
+    }
+    Ok(ferrule_api::devices().into_iter().flatten().map(|(info, _)| info).collect())
 }
 
 /// The devices that a session has chosen.

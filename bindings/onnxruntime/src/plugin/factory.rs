@@ -1,6 +1,6 @@
 //! The library's entry points, and the factory that lists devices and makes a provider for each session.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 
 use ferrule_api::tensor_core::sync::Mutex;
 use ort_sys::{
@@ -18,6 +18,7 @@ use crate::ort::{self, API_VERSION, Connection, Logger, abi, slice};
 #[repr(C)]
 struct Factory {
     table: abi::Factory,
+    offers_gpus: bool,
     descriptions: Mutex<Descriptions>,
     /// Declared last, because dropping the descriptions calls ONNX Runtime.
     _connection: Connection,
@@ -40,13 +41,14 @@ const TABLE: abi::Factory = abi::Factory {
     _streams_imports_and_custom_operators: [None; 5],
 };
 
-/// Makes the library's one factory. ONNX Runtime calls this when the library is registered.
+/// Makes the library's one factory. ONNX Runtime calls this when the library is registered. Under a name that ends with
+/// `.cpu` it lists no GPU, and loads no driver until a session asks for one.
 ///
 /// # Safety
-/// `base` is ONNX Runtime's, `factories` has room for `capacity` pointers, and `count` for a number.
+/// The name is a C string, `base` is ONNX Runtime's, `factories` has room for `capacity` pointers, and `count` for a number.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn CreateEpFactories(
-    _registered_name: *const c_char,
+    registered_name: *const c_char,
     base: *const OrtApiBase,
     _logger: *const OrtLogger,
     factories: *mut *mut c_void,
@@ -64,7 +66,13 @@ pub unsafe extern "C" fn CreateEpFactories(
         }
         // SAFETY: the caller's promise.
         unsafe {
-            *factories = hand_over(Factory { table: TABLE, descriptions: Mutex::default(), _connection: connection });
+            let offers_gpus = !CStr::from_ptr(registered_name).to_bytes().ends_with(b".cpu");
+            *factories = hand_over(Factory {
+                table: TABLE,
+                offers_gpus,
+                descriptions: Mutex::default(),
+                _connection: connection,
+            });
             *count = 1;
         }
         Ok(())
@@ -113,9 +121,10 @@ unsafe extern "system" fn supported_devices(
     status_of(|| {
         // SAFETY: `this` is our factory, the hardware outlives it, and `devices` has room for `capacity` pointers.
         unsafe {
-            let mut descriptions = (*this.cast::<Factory>()).descriptions.lock();
+            let factory = &*this.cast::<Factory>();
+            let mut descriptions = factory.descriptions.lock();
             *count = 0;
-            for info in devices::available().iter().take(capacity) {
+            for info in devices::available(factory.offers_gpus)?.iter().take(capacity) {
                 *devices.add(*count) = descriptions.describe(this, info, slice(hardware, hardware_count))?;
                 *count += 1;
             }

@@ -11,7 +11,7 @@ use super::kernel::Kernel;
 use super::{hand_over, release, status_of};
 use crate::capability;
 use crate::error::Result;
-use crate::memory::Gpu;
+use crate::memory::{Gpu, transit};
 use crate::options::ProviderOptions;
 use crate::ort::{API_VERSION, Graph, Logger, Node, abi, slice};
 use crate::partition::{Partition, Target, list_operators};
@@ -33,7 +33,8 @@ const TABLE: abi::Provider = abi::Provider {
     release_kernels,
     _layouts_and_dynamic_options: [None; 3],
     on_run_start,
-    _from_run_end_to_concurrency: [None; 6],
+    on_run_end,
+    _from_allocators_to_concurrency: [None; 5],
 };
 
 impl Provider {
@@ -42,7 +43,7 @@ impl Provider {
     }
 
     fn claim(&self, graph: Graph<'_>, support: &mut abi::SupportInfo) -> Result<()> {
-        let claim = capability::claim(graph)?;
+        let claim = capability::claim(graph, self.target.has_gpu_memory)?;
         for partition in &claim.partitions {
             support.claim(partition)?;
         }
@@ -105,10 +106,18 @@ unsafe extern "system" fn on_run_start(this: *mut abi::Provider, _: *const OrtRu
     status_of(|| {
         // SAFETY: `this` is our provider.
         let provider = unsafe { &*this.cast::<Provider>() };
+        transit::start_run();
         let left = std::mem::take(&mut *provider.left.lock());
         if !left.is_empty() {
             provider.target.logger.warn(&format!("ONNX Runtime runs some nodes itself: {}", list_operators(&left)));
         }
+        Ok(())
+    })
+}
+
+extern "system" fn on_run_end(_: *mut abi::Provider, _: *const OrtRunOptions, _: bool) -> OrtStatusPtr {
+    status_of(|| {
+        transit::end_run();
         Ok(())
     })
 }

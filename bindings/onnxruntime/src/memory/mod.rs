@@ -8,6 +8,8 @@
 
 #![allow(unsafe_code, reason = "ONNX Runtime allocates and addresses this memory")]
 
+pub(crate) mod transit;
+
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -139,6 +141,9 @@ pub(crate) fn write(value: &mut ValueMut<'_>, data: Data, backend: &Arc<dyn Back
 
 /// Copies a value. Each side is in the memory of its GPU, or else in the host's.
 pub(crate) fn copy(source: &Value<'_>, from: Option<Gpu>, target: &mut ValueMut<'_>, to: Option<Gpu>) -> Result<()> {
+    if to.is_none() {
+        transit::note_download(source.addresses().start);
+    }
     let tensor = match find(source)? {
         Some(resident) if from == to && source.shape == target.shape => {
             return write(target, resident.data, &resident.backend);
@@ -150,7 +155,7 @@ pub(crate) fn copy(source: &Value<'_>, from: Option<Gpu>, target: &mut ValueMut<
     let tensor = tensor.reshape(&target.shape)?;
     let is_for_kernels = tensor.dtype() != DType::String && !tensor.dtype().is_storage();
     match to {
-        Some(gpu) if is_for_kernels && tensor.bytes().len() >= MIN_UPLOAD_BYTES => {
+        Some(gpu) if is_for_kernels && tensor.bytes().len() >= MIN_UPLOAD_BYTES && !transit::is_in_run() => {
             let backend = gpu.open()?;
             write(target, backend.upload(&tensor)?, &backend)
         }
@@ -174,7 +179,7 @@ fn find(value: &Value<'_>) -> Result<Option<Resident>> {
 }
 
 /// Prepares a range for being overwritten. What shares a tensor with it, but lies outside, moves to the host.
-fn vacate(range: &Range<usize>) -> Result<()> {
+pub(crate) fn vacate(range: &Range<usize>) -> Result<()> {
     for resident in overlapping(range) {
         if resident.addresses().start < range.start || resident.addresses().end > range.end {
             download(&resident)?;
