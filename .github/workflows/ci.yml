@@ -50,4 +50,4 @@ jobs:
       - run: .ci/run ${{ matrix.part }}
       # The Rust cache would keep the folders of these without their files.
       - if: always()
-        run: cd target && rm -rf conda-packages conformance decoder lavapipe venv zoo
+        run: cd target && rm -rf conda-packages conformance decoder lavapipe light-jobs onnxruntime venv zoo

@@ -124,10 +124,8 @@ impl Prefix {
 
     /// Compiles a C program against the library.
     pub(crate) fn compile(&self, source: &Path, program: &Path, linking: Linking) -> Result<()> {
-        let mut cc = shell::command(env::var_os("CC").unwrap_or("cc".into()));
-        cc.current_dir(&self.0)
-            .args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-o"])
-            .args([program, source]);
+        let mut cc = compiler();
+        cc.current_dir(&self.0).arg("-o").args([program, source]);
         for flag in self.flags(linking)?.split_whitespace() {
             match linking {
                 // Given both kinds, a linker takes the shared one.
@@ -137,6 +135,13 @@ impl Prefix {
         }
         cc.arg(format!("-Wl,-rpath,{}", self.0.join("lib").display())).run()
     }
+}
+
+/// The C compiler, for C99 and with warnings denied.
+pub(crate) fn compiler() -> Command {
+    let mut cc = shell::command(env::var_os("CC").unwrap_or("cc".into()));
+    cc.args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]);
+    cc
 }
 
 /// The system libraries that Rust's standard library links to. The static library needs no others.

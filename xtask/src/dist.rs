@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: an archive of the program and the C library, tried out away from the checkout.
+//! `cargo xtask dist`: an archive of the program, the C library and the provider, tried out away from the checkout.
 
 use std::env::consts::{ARCH, EXE_SUFFIX, OS};
 use std::path::Path;
@@ -7,8 +7,10 @@ use std::{env, fs, process};
 use anyhow::{Result, ensure};
 
 use crate::c::{self, Example, Linking, Prefix};
-use crate::files;
+use crate::machine::{Machine, Need};
 use crate::shell::{self, Run, cargo};
+use crate::zoo::Zoo;
+use crate::{files, onnxruntime};
 
 /// The size limit of the shared library with only the CPU and modules.
 const MAX_MINIMAL_BYTES: u64 = 5_000_000;
@@ -67,10 +69,10 @@ fn package(minimal: bool) -> Result<()> {
     ensure!(!minimal || bytes < MAX_MINIMAL_BYTES, "that is not under {MAX_MINIMAL_BYTES} bytes");
     if !minimal {
         add_program(&prefix.0)?;
+        add_provider(&prefix.0)?;
     }
-    for document in DOCUMENTS.iter().map(Path::new) {
-        let copy = prefix.0.join("share/doc/ferrule").join(document.file_name().unwrap_or_default());
-        files::copy(shell::root().join(document), copy)?;
+    for document in DOCUMENTS {
+        add_document(&prefix.0, document)?;
     }
     shell::command("tar").current_dir(&folder).args(["-czf", &archive, &name]).run()?;
 
@@ -81,6 +83,18 @@ fn package(minimal: bool) -> Result<()> {
     tried?;
     println!("{}", folder.join(archive).display());
     Ok(())
+}
+
+fn add_document(prefix: &Path, document: &str) -> Result<()> {
+    let name = Path::new(document).file_name().unwrap_or_default();
+    files::copy(shell::root().join(document), prefix.join("share/doc/ferrule").join(name))
+}
+
+fn add_provider(prefix: &Path) -> Result<()> {
+    cargo("build --release --locked --package ferrule-onnxruntime --lib").run()?;
+    files::copy(onnxruntime::built_library(), prefix.join("lib").join(onnxruntime::library_name()))?;
+    add_document(prefix, "docs/onnxruntime.md")?;
+    add_document(prefix, onnxruntime::C_EXAMPLE)
 }
 
 fn add_program(prefix: &Path) -> Result<()> {
@@ -103,6 +117,17 @@ fn try_out(prefix: &Path, minimal: bool) -> Result<()> {
             .current_dir(prefix.join("share/doc/ferrule"))
             .args(["run", "upscaler.onnx", "--input", "lighthouse.png"])
             .run()?;
+        try_provider(prefix)?;
     }
     Ok(())
+}
+
+fn try_provider(prefix: &Path) -> Result<()> {
+    if let Err(error) = Machine::new(&Zoo::default()).provide(Need::OnnxRuntime) {
+        eprintln!("warning: the provider has not been tried, for lack of ONNX Runtime: {error:#}");
+        return Ok(());
+    }
+    let mut example = shell::command(onnxruntime::build_c_example(prefix)?);
+    example.current_dir(prefix.join("share/doc/ferrule")).arg(prefix.join("lib").join(onnxruntime::library_name()));
+    example.args(["upscaler.onnx", "cpu"]).run()
 }

@@ -9,6 +9,7 @@ mod files;
 mod fuzz;
 mod machine;
 mod manual;
+mod onnxruntime;
 mod python;
 mod sanitize;
 mod scaling;
@@ -45,7 +46,7 @@ enum Task {
     Tidy,
     /// Check that the crates and the C header keep what an earlier revision promised.
     Semver(semver::Options),
-    /// Write an archive of the program and the C library into target/dist, and try it out.
+    /// Write an archive of the program, the C library and the provider into target/dist, and try it out.
     Dist(dist::Options),
     /// Build and run the C program that trains from a module.
     CExample(c::Options),
@@ -53,6 +54,8 @@ enum Task {
     CHeader,
     /// Build the Python extension, and run its tests.
     Pytest(python::Options),
+    /// Run real libraries on ONNX Runtime, with ferrule in its place, or with ferrule as its provider.
+    Jobs(onnxruntime::JobsOptions),
     /// Run the examples in the manual's pages.
     Manual(manual::Options),
 }
@@ -72,6 +75,7 @@ fn main() -> ExitCode {
         Task::CExample(options) => c::run(&options),
         Task::CHeader => c::write_header(),
         Task::Pytest(options) => python::run(&options),
+        Task::Jobs(options) => onnxruntime::run_jobs(&options),
         Task::Manual(options) => manual::run(&options),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -28,9 +28,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// A Python that can import the package.
 pub(crate) fn with_package(machine: &Machine) -> Result<Command> {
+    add_package(machine, machine.zoo.python()?)
+}
+
+/// Lets any Python import the package.
+pub(crate) fn add_package(machine: &Machine, python: Command) -> Result<Command> {
     static SITE: Cached<PathBuf> = Cached::new();
     machine.build()?;
-    let mut python = machine.vulkan_environment().apply(machine.zoo.python()?);
+    let mut python = machine.vulkan_environment().apply(python);
     python.env("PYTHONPATH", SITE.get(assemble_package)?);
     Ok(python)
 }

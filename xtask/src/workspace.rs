@@ -23,6 +23,7 @@ const EXAMPLES: &[&str] = &[
     "scattering",
     "search",
     "train_steps",
+    "upscale_with_ort",
 ];
 
 /// A package, as `cargo metadata` describes it.

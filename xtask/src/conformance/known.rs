@@ -31,6 +31,10 @@ impl KnownFailures {
         Ok(Self(entries.collect::<Result<_>>()?))
     }
 
+    pub(super) fn has(&self, case: &str) -> bool {
+        self.0.contains_key(case)
+    }
+
     /// Where the results differ from the list. Those of the `whole` suite must also cover it.
     pub(super) fn differences(&self, results: &[CaseResult], whole: bool) -> Vec<String> {
         let mut differences = Vec::new();

@@ -1,6 +1,7 @@
 //! `cargo xtask conformance`: the ONNX node tests on each backend, compared with a list of known failures.
 
 mod known;
+pub(crate) mod provider;
 mod table;
 
 use std::collections::BTreeMap;
@@ -111,10 +112,8 @@ impl NodeTests {
 
     /// One process for each core, since most of the time goes into compiling kernels.
     fn run(&self, machine: &Machine, device: &str, whole: bool) -> Result<Vec<CaseResult>> {
-        // By name, so that a new case in the suite leaves the rest of the sample alone.
-        let sampled = |name: &str| name.bytes().map(u32::from).sum::<u32>() % SAMPLE_RATE == 0;
         let cases: Vec<&str> =
-            self.operators.keys().map(String::as_str).filter(|name| whole || sampled(name)).collect();
+            self.operators.keys().map(String::as_str).filter(|name| whole || is_sampled(name)).collect();
         ensure!(!cases.is_empty(), "{} has no cases", self.folder.display());
         let chunk_size = cases.len().div_ceil(thread::available_parallelism()?.get());
         let chunks = thread::scope(|scope| {
@@ -125,13 +124,22 @@ impl NodeTests {
             workers.into_iter().map(|worker| worker.join().expect("a worker panicked")).collect::<Result<Vec<_>>>()
         })?;
         let results: Vec<CaseResult> = chunks.into_iter().flatten().collect();
-        let mut counts = BTreeMap::<&str, usize>::new();
-        for result in &results {
-            *counts.entry(&result.status).or_default() += 1;
-        }
-        shell::say(format!("{device}: {} cases: {counts:?}", results.len()));
+        say_counts(device, &results);
         Ok(results)
     }
+}
+
+/// By name, so that a new case in the suite leaves the rest of the sample alone.
+fn is_sampled(case: &str) -> bool {
+    case.bytes().map(u32::from).sum::<u32>() % SAMPLE_RATE == 0
+}
+
+fn say_counts(subject: &str, results: &[CaseResult]) {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    for result in results {
+        *counts.entry(&result.status).or_default() += 1;
+    }
+    shell::say(format!("{subject}: {} cases: {counts:?}", results.len()));
 }
 
 /// A result for each case. A crash counts against the case that was running, and a new process goes on.

@@ -2,6 +2,7 @@
 
 mod conda;
 mod need;
+pub(crate) mod onnxruntime;
 pub(crate) mod venv;
 pub(crate) mod vulkan;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::{Machine, conda, venv, vulkan};
+use super::{Machine, conda, onnxruntime, venv, vulkan};
 use crate::files;
 use crate::manual::released;
 use crate::shell::{self, Run};
@@ -29,6 +29,7 @@ pub(crate) enum Need {
     Mpi,
     Valgrind,
     PkgConfig,
+    OnnxRuntime,
     History,
 }
 
@@ -49,7 +50,7 @@ pub(crate) struct Description {
 }
 
 impl Need {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::Rustfmt,
         Self::Clippy,
         Self::Neon,
@@ -61,6 +62,7 @@ impl Need {
         Self::Mpi,
         Self::Valgrind,
         Self::PkgConfig,
+        Self::OnnxRuntime,
         Self::History,
     ];
 
@@ -119,6 +121,11 @@ impl Need {
                 untested: "The C library's pkg-config file",
                 remedy: "apt-get install pkg-config",
             },
+            Self::OnnxRuntime => Description {
+                name: "ONNX Runtime's C library",
+                untested: "The provider from C and from Rust",
+                remedy: "on Linux, put micromamba on PATH",
+            },
             Self::History => Description {
                 name: "git history",
                 untested: "Programs written for the last release",
@@ -155,11 +162,7 @@ impl Need {
                 _ => Status::Installable("from the Hugging Face hub, if it can be reached".into()),
             },
             Self::TensorCores if vulkan::is_lavapipe_installed() => Status::Present,
-            Self::TensorCores if !cfg!(target_os = "linux") => Status::Missing("this is not Linux".into()),
-            Self::TensorCores => match conda::installer() {
-                Some(installer) => Status::Installable(format!("with {installer}, in target/lavapipe")),
-                None => Status::Missing(conda::MISSING.into()),
-            },
+            Self::TensorCores => conda_status("lavapipe"),
             Self::Vulkan if vulkan::has_system_driver() => Status::Present,
             Self::Vulkan => comes_with_lavapipe(machine, "no driver is installed"),
             Self::Validation if vulkan::has_system_validation() => Status::Present,
@@ -167,6 +170,8 @@ impl Need {
             Self::Mpi => mpi_status(),
             Self::Valgrind => programs_status(&["valgrind"]),
             Self::PkgConfig => programs_status(&["pkg-config"]),
+            Self::OnnxRuntime if onnxruntime::library().exists() => Status::Present,
+            Self::OnnxRuntime => conda_status("onnxruntime"),
             Self::History if released::is_in_history() => Status::Present,
             Self::History => Status::Missing(format!("git does not have the commit {}", released::COMMIT)),
         }
@@ -183,6 +188,7 @@ impl Need {
                 machine.zoo.get(&[SMALL_MODEL]).map(drop)
             }
             Self::TensorCores => vulkan::install_lavapipe(),
+            Self::OnnxRuntime => onnxruntime::install(),
             _ => bail!("{} cannot be installed", self.describe().name),
         }
     }
@@ -195,6 +201,15 @@ fn rustup_status(is_installed: bool) -> Status {
         Status::Installable("with rustup".into())
     } else {
         Status::Missing("the toolchain lacks it, and there is no rustup".into())
+    }
+}
+
+/// Of something that is not yet in this folder of `target`.
+fn conda_status(folder: &str) -> Status {
+    match conda::installer() {
+        _ if !cfg!(target_os = "linux") => Status::Missing("this is not Linux".into()),
+        Some(installer) => Status::Installable(format!("with {installer}, in target/{folder}")),
+        None => Status::Missing(conda::MISSING.into()),
     }
 }
 

@@ -1,8 +1,8 @@
-//! The Python environment in `target/venv`.
+//! The Python environments in `target/venv` and `target/jobs-venv`.
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::{env, fs};
 
 use anyhow::{Result, bail};
 
@@ -45,15 +45,15 @@ impl Method {
         Ok(Self::Conda)
     }
 
-    fn create(&self) -> Result<()> {
+    fn create(&self, folder: &Path) -> Result<()> {
         match self {
-            Self::Venv(outer) => shell::command(outer).args(["-m", "venv", "--clear"]).arg(folder()).run(),
+            Self::Venv(outer) => shell::command(outer).args(["-m", "venv", "--clear"]).arg(folder).run(),
             Self::VenvWithOuterPip(outer) => {
-                shell::command(outer).args(["-m", "venv", "--clear", "--without-pip"]).arg(folder()).run()?;
+                shell::command(outer).args(["-m", "venv", "--clear", "--without-pip"]).arg(folder).run()?;
                 let mut pip = shell::command(outer);
-                pip.args(["-m", "pip", "--python"]).arg(python()).args(["install", "--quiet", "pip"]).run()
+                pip.args(["-m", "pip", "--python"]).arg(python(folder)).args(["install", "--quiet", "pip"]).run()
             }
-            Self::Conda => conda::create(&folder(), &["python=3.12", "pip"]),
+            Self::Conda => conda::create(folder, &["python=3.12", "pip"]),
         }
     }
 }
@@ -62,33 +62,49 @@ fn folder() -> PathBuf {
     shell::target().join("venv")
 }
 
-fn python() -> PathBuf {
-    folder().join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" })
+fn python(folder: &Path) -> PathBuf {
+    folder.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" })
 }
 
 fn source(requirements: &str) -> PathBuf {
     shell::root().join("xtask/scripts").join(requirements)
 }
 
-/// Whether a file of requirements was installed as it is now. The environment keeps a copy of each.
 pub(super) fn is_current(requirements: &str) -> bool {
-    let Ok(installed) = fs::read(folder().join(requirements)) else { return false };
-    python().exists() && fs::read(source(requirements)).is_ok_and(|wanted| wanted == installed)
+    is_installed(&folder(), requirements)
+}
+
+/// Whether a file of requirements was installed as it is now. The environment keeps a copy of each.
+fn is_installed(folder: &Path, requirements: &str) -> bool {
+    let Ok(installed) = fs::read(folder.join(requirements)) else { return false };
+    python(folder).exists() && fs::read(source(requirements)).is_ok_and(|wanted| wanted == installed)
 }
 
 /// The environment's Python, after installing a file of requirements if need be.
 pub(crate) fn python_with(requirements: &str) -> Result<PathBuf> {
+    install(&folder(), requirements)
+}
+
+/// A Python with the libraries of `jobs.py`, whose versions conflict with those of the other scripts.
+pub(crate) fn python_for_jobs() -> Result<PathBuf> {
+    match env::var_os("FERRULE_JOBS_PYTHON") {
+        Some(python) => Ok(python.into()),
+        None => install(&shell::target().join("jobs-venv"), "requirements-jobs.txt"),
+    }
+}
+
+fn install(folder: &Path, requirements: &str) -> Result<PathBuf> {
     static INSTALLING: Mutex<()> = Mutex::new(());
     let _lock = INSTALLING.lock();
-    if !is_current(requirements) {
-        shell::say(format!("installing {requirements} into {}", folder().display()));
-        if shell::command(python()).args(["-m", "pip", "--version"]).probe().is_none() {
-            Method::find()?.create()?;
+    if !is_installed(folder, requirements) {
+        shell::say(format!("installing {requirements} into {}", folder.display()));
+        if shell::command(python(folder)).args(["-m", "pip", "--version"]).probe().is_none() {
+            Method::find()?.create(folder)?;
         }
-        let mut pip = shell::command(python());
+        let mut pip = shell::command(python(folder));
         pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", "-r"]);
         pip.arg(source(requirements)).run()?;
-        fs::copy(source(requirements), folder().join(requirements))?;
+        fs::copy(source(requirements), folder.join(requirements))?;
     }
-    Ok(python())
+    Ok(python(folder))
 }

@@ -5,10 +5,12 @@ use anyhow::Result;
 use super::{examples, lints, models, neon, refusals, rust, training};
 use crate::machine::Machine;
 use crate::machine::Need::{
-    self, Clippy, History, Hub, Mpi, Neon, PkgConfig, Python, Rustfmt, TensorCores, Valgrind, Validation, Vulkan,
+    self, Clippy, History, Hub, Mpi, Neon, OnnxRuntime, PkgConfig, Python, Rustfmt, TensorCores, Valgrind, Validation,
+    Vulkan,
 };
 use crate::manual::{self, released};
-use crate::{c, conformance, dist, fuzz, python, sanitize, tidy};
+use crate::shell::Run;
+use crate::{c, conformance, dist, fuzz, onnxruntime, python, sanitize, tidy};
 
 /// The step that makes the shared release build.
 pub(super) const BUILD: &str = "build";
@@ -206,6 +208,29 @@ fn binding_steps() -> Vec<Step> {
     let step = |name, action| Step::new("bindings", name, action);
     vec![
         step("pytest", |machine, _| python::pytest(machine, &[])).needs(&[Python]).optional(&[Vulkan]),
+        step("provider-node-tests", |machine, scope| {
+            conformance::provider::check(machine, "cpu", true)?;
+            if machine.has(Vulkan) {
+                conformance::provider::check(machine, "vulkan", scope == Scope::All)
+            } else {
+                Ok(())
+            }
+        })
+        .needs(&[Python])
+        .optional(&[Vulkan])
+        .concurrent(),
+        step("libraries", |machine, scope| onnxruntime::check_jobs(machine, scope == Scope::All))
+            .needs(&[Python, Hub])
+            .concurrent(),
+        step("provider-models", |machine, scope| {
+            onnxruntime::check_command(machine, "cpu")?.args(models::real_models(machine, scope)?).run()
+        })
+        .needs(&[Python, Hub])
+        .concurrent(),
+        step("provider-examples", |machine, _| onnxruntime::check_examples(machine))
+            .needs(&[OnnxRuntime])
+            .optional(&[Vulkan])
+            .concurrent(),
         step("manual", |machine, _| manual::check(machine, &[])).optional(&[Python, Vulkan]).concurrent(),
         step("released", |machine, _| released::check(machine)).needs(&[History]).optional(&[Python]).concurrent(),
         step("python-stubs", |machine, _| python::check_stubs(machine)).needs(&[Python]).concurrent(),

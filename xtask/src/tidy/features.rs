@@ -15,6 +15,7 @@ const PROGRAM: &str = "--package ferrule-cli --edges normal,build";
 const OTHER_BUILDS: &[&str] = &[
     "--package ferrule-python --edges normal,build",
     "--package ferrule-c --edges normal,build",
+    "--package ferrule-onnxruntime --edges normal,build",
     "--workspace --exclude xtask --edges normal,build,dev",
 ];
 
