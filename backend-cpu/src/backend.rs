@@ -106,7 +106,7 @@ impl Cpu {
 }
 
 fn default_pool() -> Result<Arc<Engine>> {
-    let process = std::process::id();
+    let process = ferrule_runtime::tensor_core::system::process_id();
     let (owner, pool) = DEFAULT_POOL.lock().clone();
     if let Some(engine) = pool.upgrade().filter(|engine| owner == process && engine.threads() == usable_cores()) {
         return Ok(engine);

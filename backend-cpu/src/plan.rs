@@ -1,13 +1,13 @@
 //! A compiled graph with its sizes bound, and the memory in which a run of it works.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_cpu_kernels::context::{Context, Workspace};
 use ferrule_cpu_kernels::interrupt::InterruptPoller;
 use ferrule_cpu_kernels::memory::{Address, IS_ISOLATED, PageBuffer, aligned};
 use ferrule_runtime::graph::{Bindings, DType, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
+use ferrule_runtime::tensor_core::system::Instant;
 use ferrule_runtime::tensor_core::{HostBuffer, limits};
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Passes, Plan, PlanStats, Result};

@@ -10,11 +10,12 @@ use crate::{Error, Result, Shape, Size, Window};
 /// The most axes of a value, including those that an operator needs inside itself.
 pub const MAX_RANK: usize = 64;
 
-/// The most elements of a value. An empty axis counts as one of size 1, since the others still need strides.
-pub const MAX_ELEMENTS: i64 = 1 << 48;
+/// The most elements of a value. An empty axis counts as one of size 1, since the others still need strides. It is 2⁴⁸,
+/// or 2³¹ − 1 where addresses have 32 bits, as in WebAssembly.
+pub const MAX_ELEMENTS: i64 = if usize::BITS < 64 { i32::MAX as i64 } else { 1 << 48 };
 
 /// The most elements of a range or a filled tensor whose size is a constant.
-pub const MAX_FILLED_ELEMENTS: i64 = 1 << 42;
+pub const MAX_FILLED_ELEMENTS: i64 = if usize::BITS < 64 { MAX_ELEMENTS } else { 1 << 42 };
 
 /// The most elements of a constant that a few bytes describe, such as a sparse weight or a window function.
 pub const MAX_TABLE_ELEMENTS: usize = 1 << 30;

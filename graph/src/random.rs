@@ -27,7 +27,7 @@ impl RandomState {
 
     /// A state with a seed that no other call has.
     pub(crate) fn fresh() -> Self {
-        Self { seed: SystemKeys::new().hash_one(std::process::id()), call: 0 }
+        Self { seed: SystemKeys::new().hash_one(ferrule_tensor_core::system::process_id()), call: 0 }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Latency statistics, from inputs in host memory to outputs in host memory.
 
 use std::num::NonZeroUsize;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrule_runtime::graph::Shape;
+use ferrule_runtime::tensor_core::system::Instant;
 use ferrule_runtime::{PlanStats, Report, Result, Session, Stream};
 
 use crate::inputs::{self, Inputs};

@@ -30,7 +30,7 @@ mod weights;
 pub use custom::Node;
 pub use definition::{AttributeValue, GraphDefinition, NodeDefinition};
 pub use error::{Error, Result};
-pub use file::{ExternalData, element_type, encode_tensor, external_files, read_tensor, read_value};
+pub use file::{ExternalData, decode_tensor, element_type, encode_tensor, external_files, read_tensor, read_value};
 pub use lower::copy_example;
 pub use model::Model;
 pub use ops::has_operator;

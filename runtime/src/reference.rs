@@ -1,9 +1,10 @@
 //! The reference interpreter as a backend, for whole graphs and for their strings.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrule_graph::{Bindings, Graph, Node, Op, interpret_bound};
+use ferrule_tensor_core::system::Instant;
 
 use crate::{
     Backend, Call, Data, DeviceInfo, DeviceKind, Event, EventKind, Executable, KernelInfo, Options, Plan, Result,

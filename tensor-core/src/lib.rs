@@ -31,6 +31,7 @@ mod scalar;
 mod shape;
 mod storage;
 pub mod sync;
+pub mod system;
 mod tensor;
 
 pub use bytes::Bytes;

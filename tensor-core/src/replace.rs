@@ -2,7 +2,7 @@
 //!
 //! The content goes to a temporary file, which is then renamed over the target. On Linux the temporary file has no name
 //! until it is complete (`O_TMPFILE`), so a killed process leaves nothing behind. Elsewhere, the next write to the
-//! folder removes leftovers: a writer locks its temporary file, so an unlocked one is abandoned.
+//! folder removes leftovers: a writer [claims](claim) its temporary file, so an unclaimed one is abandoned.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -51,7 +51,7 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
         Ok(file) => (file, false),
         Err(_) => (File::create_new(&temp.0)?, true),
     };
-    let _a_file_system_may_lack_locks = file.lock();
+    claim::take(&file);
     if let Some(old) = old {
         file.set_permissions(old.permissions())?;
     }
@@ -60,7 +60,28 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
     if !is_named {
         unnamed::link(&file, &temp.0)?;
     }
-    Ok(fs::rename(&temp.0, &target)?)
+    match fs::rename(&temp.0, &target) {
+        Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied && target.is_file() => {
+            Ok(rename_over_open_file(&temp.0, &target, folder)?)
+        }
+        renamed => Ok(renamed?),
+    }
+}
+
+/// Windows may refuse to rename over a file that is open or mapped, as on FAT or a network share, but lets it be moved
+/// aside. If the process is killed between the two steps, the old content stays beside `target`, in a file that ends in
+/// `.old`.
+fn rename_over_open_file(new: &Path, target: &Path, folder: &Path) -> io::Result<()> {
+    let leftover = TempName::in_folder(folder);
+    let old = leftover.0.with_extension("old");
+    fs::rename(target, &old)?;
+    if let Err(error) = fs::rename(new, target) {
+        fs::rename(&old, target)?;
+        return Err(error);
+    }
+    // If it cannot be removed while it is open, a later write finds it under this name.
+    let _the_new_content_is_in_place = fs::rename(&old, &leftover.0);
+    Ok(())
 }
 
 /// The name of a temporary file, which is removed on drop if it still exists.
@@ -69,7 +90,7 @@ struct TempName(PathBuf);
 impl TempName {
     fn in_folder(folder: &Path) -> Self {
         // Use both: processes in different containers may share a process id, and forked ones share a random state.
-        let number = RandomState::new().hash_one(std::process::id());
+        let number = RandomState::new().hash_one(crate::system::process_id());
         Self(folder.join(format!("{TEMP_PREFIX}{number:016x}{TEMP_SUFFIX}")))
     }
 }
@@ -94,7 +115,36 @@ fn is_abandoned(temp: &fs::DirEntry) -> io::Result<bool> {
     let metadata = temp.metadata()?;
     let is_old = metadata.modified()?.elapsed().is_ok_and(|age| age > TIME_TO_LOCK);
     let was_locked = metadata.len() > 0 || is_old;
-    Ok(metadata.is_file() && was_locked && File::open(temp.path())?.try_lock_shared().is_ok())
+    Ok(metadata.is_file() && was_locked && claim::is_free(&temp.path()))
+}
+
+/// A writer holds a lock on its file.
+#[cfg(not(windows))]
+mod claim {
+    use std::fs::File;
+    use std::path::Path;
+
+    pub(super) fn take(file: &File) {
+        let _a_file_system_may_lack_locks = file.lock();
+    }
+
+    pub(super) fn is_free(path: &Path) -> bool {
+        File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
+    }
+}
+
+/// A writer has its file open. On Windows a lock would keep readers out, also once the file has been renamed.
+#[cfg(windows)]
+mod claim {
+    use std::fs::File;
+    use std::os::windows::fs::OpenOptionsExt;
+    use std::path::Path;
+
+    pub(super) fn take(_: &File) {}
+
+    pub(super) fn is_free(path: &Path) -> bool {
+        File::options().read(true).share_mode(0).open(path).is_ok()
+    }
 }
 
 #[cfg(target_os = "linux")]
@@ -154,9 +204,26 @@ mod tests {
             fs::write(path, b"half").unwrap();
         }
         let writer = File::open(&in_use).unwrap();
-        writer.lock().unwrap();
+        claim::take(&writer);
         replace_file(&folder.path().join("new"), |out| Ok(out.write_all(b"whole")?)).unwrap();
         assert_eq!([abandoned.exists(), in_use.exists(), foreign.exists()], [false, true, true]);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
+    }
+
+    #[test]
+    fn renaming_over_an_open_file_leaves_one_file_and_a_failure_keeps_the_old() {
+        let folder = tempfile::tempdir().unwrap();
+        let new = folder.path().join("new");
+        let target = folder.path().join("target");
+        fs::write(&target, b"old").unwrap();
+        let reader = File::open(&target).unwrap();
+        assert!(rename_over_open_file(&new, &target, folder.path()).is_err());
+        assert_eq!(fs::read(&target).unwrap(), b"old");
+
+        fs::write(&new, b"new").unwrap();
+        rename_over_open_file(&new, &target, folder.path()).unwrap();
+        assert_eq!(fs::read(&target).unwrap(), b"new");
+        assert_eq!(io::read_to_string(reader).unwrap(), "old");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     }
 }

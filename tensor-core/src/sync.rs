@@ -12,10 +12,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::thread;
 use std::time::Duration;
-use std::{process, thread};
 
 use crate::limits::{self, Stop};
+use crate::system::process_id;
 
 /// How often a thread that waits for a [`WorkLock`] tries again.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -83,7 +84,7 @@ pub struct WorkGuard<'a>(&'a WorkLock);
 impl WorkLock {
     /// Waits for the lock, or fails when the thread is interrupted.
     pub fn lock(&self) -> Result<WorkGuard<'_>, Stop> {
-        while self.process.swap(process::id(), SeqCst) == process::id() {
+        while self.process.swap(process_id(), SeqCst) == process_id() {
             limits::check()?;
             thread::sleep(POLL_INTERVAL);
         }
@@ -166,7 +167,7 @@ mod tests {
         let guard = lock.lock().unwrap();
         assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| lock.lock().is_err()));
         std::mem::forget(guard);
-        lock.process.store(process::id() + 1, SeqCst);
+        lock.process.store(process_id() + 1, SeqCst);
         assert!(lock.lock().is_ok());
     }
 

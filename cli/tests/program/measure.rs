@@ -20,7 +20,7 @@ fn bench_prints_the_promised_keys_for_each_shape() {
         assert!(line[key].as_f64().is_some_and(|figure| figure > 0.0), "{key} in {line}");
     }
     assert!(line["sd_ms"].is_f64());
-    assert_eq!(line["peak_memory_bytes"].is_u64(), cfg!(target_os = "linux"));
+    assert!(line["peak_memory_bytes"].is_u64());
 }
 
 fn profile_reports_everything(device: &str) -> Value {

@@ -20,7 +20,10 @@ impl Bindings {
     /// The value of `size` as a count or a position.
     pub fn size(&self, size: &Size) -> Result<usize> {
         let value = self.value(size)?;
-        usize::try_from(value).map_err(|_| Error::Invalid(format!("the size {size} is negative: {value}")))
+        if value < 0 {
+            return Err(Error::Invalid(format!("the size {size} is negative: {value}")));
+        }
+        usize::try_from(value).map_err(|_| limits::exceeded(format_args!("a size of {value}"), usize::MAX, "elements"))
     }
 
     /// The value of each size of `shape`, which must be within [`limits::MAX_ELEMENTS`].

@@ -74,10 +74,17 @@ pub fn element_type(code: i32) -> Option<DType> {
 
 /// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.
 pub fn read_tensor(path: impl AsRef<Path>) -> Result<(String, Tensor)> {
-    read_pb(path.as_ref(), |bytes, storage| {
-        let tensor: proto::Tensor = diagnose::decode(bytes, "tensor")?;
-        Ok((tensor.name.clone(), tensors::read(tensor, storage)?.tensor()?.detached()?))
-    })
+    read_pb(path.as_ref(), named_tensor)
+}
+
+/// Like [`read_tensor`], for the content of such a file.
+pub fn decode_tensor(bytes: impl Into<Bytes>) -> Result<(String, Tensor)> {
+    named_tensor(bytes.into(), &mut Storage::default()).map_err(|cause| Error::in_file(None, cause))
+}
+
+fn named_tensor(bytes: Bytes, storage: &mut Storage) -> ferrule_graph::Result<(String, Tensor)> {
+    let tensor: proto::Tensor = diagnose::decode(bytes, "tensor")?;
+    Ok((tensor.name.clone(), tensors::read(tensor, storage)?.tensor()?.detached()?))
 }
 
 /// Reads the `.pb` file of a value for `port`: a tensor, a sequence or an optional, which a file does not tell apart

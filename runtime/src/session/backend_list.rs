@@ -1,9 +1,9 @@
 //! A device and its fallbacks as one backend.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_graph::{Bindings, Graph, Node};
+use ferrule_tensor_core::system::Instant;
 
 use super::queued::{Delivery, Queue};
 use super::segment::{Donation, OutputBinding};

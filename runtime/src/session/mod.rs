@@ -18,16 +18,17 @@ mod segment;
 mod state;
 mod steps;
 mod stream;
+mod substitute;
 mod updates;
 mod variant;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::{Mutex, WorkLock};
 use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
+use ferrule_tensor_core::system::Instant;
 
 pub use backend_list::BackendList;
 pub(crate) use kv_cache::CacheView;
@@ -47,6 +48,7 @@ use self::lru::Lru;
 use self::queued::Queue;
 use self::random::{LazyRandomState, RANDOM_STATE, RandomCallCounter};
 use self::segment::Profiling;
+use self::substitute::Substitute;
 use self::variant::Outcome;
 use crate::{Backend, Data, Error, ErrorKind, Options, Profile, Result, graph};
 
@@ -68,6 +70,7 @@ pub struct Session {
     /// One variant is made at a time, so that callers who need the same one wait for it.
     compiling: Arc<WorkLock>,
     random_calls: Arc<RandomCallCounter>,
+    substitute: Arc<Substitute>,
 }
 
 struct CompiledVariant {
@@ -123,7 +126,7 @@ impl Session {
         }
         session.limited(|| match session.source.graph(None) {
             Err(error) if matches!(error.cause(), graph::Error::NeedsExample) => Ok(()),
-            general => session.compile(&general?).map(drop),
+            general => session.compile_or_substitute(&general?),
         })?;
         Ok(session)
     }
@@ -139,6 +142,7 @@ impl Session {
             variants: Arc::new(Mutex::new(Lru::new(MAX_VARIANTS))),
             compiling: Arc::default(),
             random_calls: Arc::default(),
+            substitute: Arc::default(),
         }
     }
 
@@ -147,14 +151,14 @@ impl Session {
         &self.interface.signature
     }
 
-    /// The backends, in order of preference.
+    /// The backends, in order of preference. An [optional](Backend::is_optional) one is left out while others stand in for it.
     pub fn backends(&self) -> &[Arc<dyn Backend>] {
-        &self.backends
+        &self.active().backends
     }
 
     /// How the variant that was last used is split over the backends; `None` if none is compiled yet.
     pub fn report(&self) -> Option<Report> {
-        self.variants.lock().iter().next().map(|compiled| compiled.variant.report())
+        self.active().variants.lock().iter().next().map(|compiled| compiled.variant.report())
     }
 
     /// Runs the model on named inputs, and gives all outputs in host memory.
@@ -210,7 +214,7 @@ impl Session {
         })
     }
 
-    fn call(&self, arguments: &Arguments, mut run_options: RunOptions<'_>) -> Result<Outputs<Data>> {
+    fn call_variants(&self, arguments: &Arguments, run_options: &mut RunOptions<'_>) -> Result<Outputs<Data>> {
         // Sizes that depend on data may break a guard of a variant in mid-run, and then the next one is tried.
         let mut rejected = Vec::new();
         let mut has_retried = false;

@@ -1,12 +1,12 @@
 //! The passes that turn a source's graph into one for a list of backends.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_compiler::partition::Target;
 use ferrule_compiler::passes::{Pass, legalize, lower_storage_types};
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
+use ferrule_tensor_core::system::Instant;
 
 use crate::reference::Strings;
 use crate::{Backend, DeviceKind, Error, Options, dump};
@@ -26,7 +26,7 @@ fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Result<()> {
     if device.f64 || device.kind == DeviceKind::Cpu {
         return Ok(());
     }
-    Err(Error::Unsupported(format!("{} ({}) has no f64, which {} needs", device.id, device.name, node.origins()[0])))
+    Err(Error::NoF64 { device: device.id, name: device.name, node: node.origins()[0].clone() })
 }
 
 /// Like [`prepare`], and writes each stage to the folder for dumps, if the options have one.

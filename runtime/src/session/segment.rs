@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::Mutex;
 use ferrule_graph::{Bindings, Graph, Node, Op, Size};
+use ferrule_tensor_core::system::Instant;
 
 use super::plans::{BoundPlan, IdlePlans};
 use super::queued::{Delivery, InFlight, Queue};

@@ -1,6 +1,6 @@
 //! Outputs that stay on the device as the next call's inputs.
 
-use std::time::Instant;
+use ferrule_tensor_core::system::Instant;
 
 use super::Donation;
 use super::arguments::Interface;

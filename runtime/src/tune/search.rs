@@ -4,9 +4,10 @@
 //! every problem its `i`th candidate, so a search takes as many trials as one problem has candidates. A winner must
 //! then pass its [check](super::check), and all winners together must beat the untuned plan.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrule_graph::Bindings;
+use ferrule_tensor_core::system::Instant;
 
 use super::check::Checker;
 use super::problem::Problem;

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Stop, scoped, with_current};
+use crate::system::Instant;
 
 /// A cancellation token, with an optional deadline. It stops only the work that it [watches](Self::watch), so a server
 /// makes one for each request. Clones share their state, and once an interrupt has fired it stays fired.

@@ -13,7 +13,7 @@ mod truncation;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
@@ -43,7 +43,7 @@ static MAPPINGS: AtomicU64 = AtomicU64::new(0);
 ///
 /// If the file is changed in place or cut short, its tensors hold other values, and
 /// [`check_unchanged`](Self::check_unchanged) fails from then on. Replacing it by a rename, or deleting it, is
-/// harmless.
+/// harmless. On Windows, it cannot be opened for writing while it is mapped.
 #[derive(Clone, Debug)]
 pub struct MappedFile(Content);
 
@@ -168,6 +168,12 @@ impl MappedFile {
             let _advice_may_be_ignored =
                 unsafe { mapping.map.unchecked_advise_range(advice, range.start, range.len()) };
         }
+        #[cfg(windows)]
+        if self.locate(part).is_some() {
+            crate::system::windows::trim_working_set(part);
+        }
+        #[cfg(not(any(unix, windows)))]
+        let _ = part;
     }
 
     /// Where `part` lies in the map, if it does.
@@ -186,12 +192,10 @@ impl Content {
         if !metadata.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
-        let mut file = File::open(path)?;
-        if metadata.len() < MIN_MAPPED_FILE_BYTES {
-            let mut content = Vec::new();
-            file.read_to_end(&mut content)?;
-            return Ok(Self::Read(content.into()));
+        if metadata.len() < MIN_MAPPED_FILE_BYTES || cfg!(target_family = "wasm") {
+            return Ok(Self::Read(std::fs::read(path)?.into()));
         }
+        let file = open_to_map(path)?;
         let stamp = Stamp::take(&file, path)?;
         // SAFETY: the map is read-only, and holds only data, for which every bit pattern is valid. If the file is cut
         // short, the guard supplies zeros; Windows refuses to cut a mapped file.
@@ -206,6 +210,22 @@ impl Content {
             copies: Mutex::default(),
         })))
     }
+}
+
+/// Windows need not update a file's times before its writer closes it, so a [`Stamp`] could miss a write. Writers are
+/// therefore kept out, unless one has the file open already.
+#[cfg(windows)]
+fn open_to_map(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+
+    use windows_sys::Win32::Storage::FileSystem::{FILE_SHARE_DELETE, FILE_SHARE_READ};
+
+    File::options().read(true).share_mode(FILE_SHARE_READ | FILE_SHARE_DELETE).open(path).or_else(|_| File::open(path))
+}
+
+#[cfg(not(windows))]
+fn open_to_map(path: &Path) -> io::Result<File> {
+    File::open(path)
 }
 
 impl AsRef<[u8]> for MappedFile {

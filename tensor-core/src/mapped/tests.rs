@@ -16,10 +16,12 @@ fn mapped() -> (TempPath, Vec<f32>, Tensor) {
     (path, values, tensor)
 }
 
+#[cfg(unix)]
 fn is_reported_as_changed(tensor: &Tensor) -> bool {
     tensor.check_unchanged().is_err_and(|error| error.to_string().contains("has changed since it was loaded"))
 }
 
+#[cfg(unix)]
 #[test]
 fn checking_many_tensors_looks_at_every_file() {
     let (_first_path, _, first) = mapped();
@@ -37,6 +39,7 @@ fn a_tensor_survives_eviction() {
     assert_eq!(tensor.to_vec::<f32>().unwrap(), values);
 }
 
+#[cfg(unix)]
 #[test]
 fn a_detached_tensor_is_shared_and_outlives_a_write() {
     let (path, values, tensor) = mapped();
@@ -66,6 +69,27 @@ fn a_write_that_keeps_the_size_and_the_time_is_noticed() {
     fs::write(&path, vec![0; 4 * LEN + 1]).unwrap();
     File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
     assert!(is_reported_as_changed(&tensor));
+}
+
+#[cfg(windows)]
+#[test]
+fn a_mapped_file_cannot_be_written_to() {
+    let (path, _, tensor) = mapped();
+    assert!(File::options().write(true).open(&path).is_err());
+    drop(tensor);
+    fs::write(&path, b"another").unwrap();
+}
+
+#[test]
+fn a_mapped_file_can_be_replaced_again_and_again() {
+    let (path, values, tensor) = mapped();
+    let mut maps = Vec::new();
+    for byte in [1, 2] {
+        crate::replace_file(&path, |out| Ok(io::Write::write_all(out, &vec![byte; 4 * LEN])?)).unwrap();
+        maps.push(MappedFile::open(&path).unwrap());
+    }
+    assert!(maps[0].bytes() == vec![1; 4 * LEN] && maps[1].bytes() == vec![2; 4 * LEN]);
+    assert_eq!(tensor.detached().unwrap().to_vec::<f32>().unwrap(), values);
 }
 
 #[cfg(unix)]

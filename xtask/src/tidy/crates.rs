@@ -32,6 +32,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("c", &["api", "shared-features"]),
     ("onnxruntime", &["api", "shared-features"]),
     ("python", &["api", "onnxruntime", "shared-features"]),
+    ("wasm", &["api"]),
     ("xtask", &[]),
 ];
 
