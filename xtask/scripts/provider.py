@@ -43,14 +43,14 @@ def bench(folders: list[Path], engines: list[str], settings: overhead.Settings) 
     print(f"{'model':26}{'engine':12}{'ms':>10}{'ratio':>7}{'peak MB':>10}{'ratio':>7}{'held MB':>10}{'ratio':>7}")
     is_right = True
     for folder in folders:
-        try:
-            figures = overhead.measure(folder, engines, settings)
-        except (EOFError, ValueError) as error:
-            print(f"{folder.name:26}failed: {error!r}", flush=True)
-            is_right = False
-            continue
-        base = figures[engines[0]]
-        for engine, own in figures.items():
+        figures = overhead.measure(folder, engines, settings)
+        is_right &= len(figures) == len(engines)
+        base = figures.get(engines[0])
+        for engine in engines:
+            own = figures.get(engine)
+            if not (own and base):
+                print(f"{folder.name:26}{engine:12}{'no figures':>10}", flush=True)
+                continue
             time = f"{own.ms:10.3f}{own.ms / base.ms:7.2f}"
             peak = f"{own.peak_mb:10.0f}{own.peak_mb / base.peak_mb:7.2f}"
             held = f"{own.held_mb:10.0f}{own.held_mb / base.held_mb:7.2f}"

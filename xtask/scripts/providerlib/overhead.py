@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -108,24 +110,30 @@ def error(got: list[np.ndarray], expected: list[np.ndarray]) -> float:
 
 
 def measure(folder: Path, engines: list[str], settings: Settings) -> dict[str, Figures]:
-    """Each engine has a process of its own. The outputs of all must agree with those of the first."""
+    """Each engine has a process of its own. One that fails, or disagrees with the first, says so and is left out."""
     context = multiprocessing.get_context("spawn")
     pipes = {}
     for engine in engines:
         pipes[engine], theirs = context.Pipe()
         context.Process(target=serve, args=(engine, folder, settings, theirs), daemon=True).start()
         theirs.close()
-    loaded = {engine: pipe.recv() for engine, pipe in pipes.items()}
-    times: dict[str, list[float]] = {engine: [] for engine in engines}
+    loaded = {}
+    for engine, pipe in pipes.items():
+        with contextlib.suppress(EOFError):  # its traceback is on the terminal
+            loaded[engine] = pipe.recv()
+    times: dict[str, list[float]] = {engine: [] for engine in loaded}
     for _ in range(ROUNDS):
-        for engine, pipe in pipes.items():
-            pipe.send(True)
-            times[engine] += pipe.recv()
-    for pipe in pipes.values():
-        pipe.send(False)
+        for engine in loaded:
+            pipes[engine].send(True)
+            times[engine] += pipes[engine].recv()
     stated = folder / "data.json"
     allowed = json.loads(stated.read_text()).get("l2", MAX_ERROR) if stated.exists() else MAX_ERROR
-    for engine, (outputs, _) in loaded.items():
-        if not (off := error(outputs, loaded[engines[0]][0])) <= allowed:
-            raise ValueError(f"the outputs of {engine} are off by {off:.1e} of their norm")
-    return {engine: Figures(statistics.median(times[engine]), *loaded[engine][1]) for engine in engines}
+    figures = {}
+    for engine, (outputs, memory) in loaded.items():
+        pipes[engine].send(False)
+        off = error(outputs, next(iter(loaded.values()))[0])
+        if off <= allowed:
+            figures[engine] = Figures(statistics.median(times[engine]), *memory)
+        else:
+            print(f"{folder.name}: the outputs of {engine} are off by {off:.1e} of their norm", file=sys.stderr)
+    return figures
