@@ -15,17 +15,19 @@ pub(crate) struct Capacity {
     /// Positive, and in any unit, since only ratios matter.
     pub(crate) speed: f64,
     pub(crate) bytes: f64,
+    pub(crate) is_cpu: bool,
 }
 
 impl Capacity {
     /// The capacity of each stage, which its weakest replica limits. Its tensor-parallel ranks hold one shard each.
     pub(crate) fn of_stages(mesh: Mesh, ranks: &[Self]) -> Vec<Self> {
-        let mut stages = vec![Self { speed: f64::MAX, bytes: f64::MAX }; mesh.pipeline];
+        let mut stages = vec![Self { speed: f64::MAX, bytes: f64::MAX, is_cpu: true }; mesh.pipeline];
         for at in mesh.all_coordinates().filter(|at| at.shard == 0) {
             let group = Self::of_tensor_group(mesh, ranks, at);
             let stage = &mut stages[at.stage];
             stage.speed = stage.speed.min(group.iter().map(|rank| rank.speed).sum());
             stage.bytes = stage.bytes.min(group.iter().map(|rank| rank.bytes).sum());
+            stage.is_cpu &= group.iter().all(|rank| rank.is_cpu);
         }
         stages
     }
@@ -149,7 +151,7 @@ mod tests {
 
     #[test]
     fn memory_decides_when_the_fast_device_is_too_small() {
-        let ranks = [Capacity { speed: 9.0, bytes: 100.0 }, Capacity { speed: 1.0, bytes: 400.0 }];
+        let ranks = [(9.0, 100.0), (1.0, 400.0)].map(|(speed, bytes)| Capacity { speed, bytes, is_cpu: false });
         assert_eq!(Shares::of_weights(&ranks, 50.0).ranges(10, 0), [0..9, 9..10]);
         assert_eq!(Shares::of_weights(&ranks, 160.0).ranges(10, 0), [0..5, 5..10]);
         assert_eq!(Shares::of_weights(&ranks, 1e4).ranges(10, 0), [0..2, 2..10]);

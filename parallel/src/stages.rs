@@ -14,7 +14,7 @@ const MEMORY_FACTOR: f64 = 0.1;
 
 /// The stage of each node. Stages are balanced by time, or by weights if a device would otherwise run out of memory.
 pub(crate) fn balanced_stages(graph: &Graph, capacities: &[Capacity]) -> Vec<usize> {
-    let loads = NodeLoads::of(graph);
+    let loads = NodeLoads::of(graph, capacities.iter().all(|capacity| capacity.is_cpu));
     let speeds: Vec<_> = capacities.iter().map(|capacity| capacity.speed).collect();
     let mut cuts = place_cuts(&loads, MEMORY_FACTOR, &speeds);
     if !fit(&loads, &cuts, capacities) {

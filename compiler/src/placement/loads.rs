@@ -7,8 +7,9 @@ use crate::cost::{flops, weight_bytes};
 
 /// The FLOPs that a device does in the time that it takes to read a byte.
 const FLOPS_PER_BYTE_READ: f64 = 8.0;
-/// The FLOPs that a device does in the time that it takes to send a byte to another.
-const FLOPS_PER_BYTE_SENT: f64 = 100.0;
+/// The FLOPs that a CPU, and a GPU, does in the time that it takes to send a byte to another device.
+const CPU_FLOPS_PER_BYTE_SENT: f64 = 100.0;
+const GPU_FLOPS_PER_BYTE_SENT: f64 = 5000.0;
 /// The most of a graph's load by which a cut is moved so that less crosses it.
 const MAX_PENALTY: f64 = 0.1;
 /// The most look-ups, views and maps between a KV cache and the attention that reads it.
@@ -27,8 +28,8 @@ pub struct NodeLoads {
 }
 
 impl NodeLoads {
-    /// The figures of a graph.
-    pub fn of(graph: &Graph) -> Self {
+    /// The figures of a graph, for devices that are all CPUs or not.
+    pub fn of(graph: &Graph, are_cpus: bool) -> Self {
         let is_rematerialized = rematerialized(graph);
         let computed: Vec<_> =
             graph.nodes().filter(|node| !is_rematerialized[node.index()] && *node.op() != Op::Input).collect();
@@ -76,7 +77,8 @@ impl NodeLoads {
             }
         }
         let most_crossing = crossing.iter().copied().fold(1.0, f64::max);
-        let penalty_per_byte = (FLOPS_PER_BYTE_SENT / time.iter().sum::<f64>()).min(MAX_PENALTY / most_crossing);
+        let flops_per_byte = if are_cpus { CPU_FLOPS_PER_BYTE_SENT } else { GPU_FLOPS_PER_BYTE_SENT };
+        let penalty_per_byte = (flops_per_byte / time.iter().sum::<f64>()).min(MAX_PENALTY / most_crossing);
         let is_cache = caches(graph);
         let crossing_caches = live(&|node| f64::from(is_cache[node.index()]));
         let penalty = crossing.iter().zip(crossing_caches).map(|(bytes, caches)| penalty_per_byte * bytes + caches);

@@ -28,7 +28,7 @@ pub struct Offload {
 /// Places a graph on accelerators that have room for so many bytes of weights each, and on the host.
 pub fn offload(graph: &Graph, capacities: &[f64]) -> Offload {
     let host = capacities.len();
-    let loads = NodeLoads::of(graph);
+    let loads = NodeLoads::of(graph, false);
     let total: f64 = loads.memory.iter().sum();
     let mut devices = vec![0; graph.len()];
 

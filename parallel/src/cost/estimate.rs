@@ -54,6 +54,7 @@ pub(super) fn estimate(
     let capacity = |device: &DeviceSpeed| Capacity {
         speed: if have_one_speed { 1.0 } else { device.gflops },
         bytes: device.memory_bytes(),
+        is_cpu: device.is_cpu(),
     };
     let (plan, stages) =
         ShardingPlan::new(graph, mesh, cluster.devices.iter().map(capacity).collect(), balanced_stages);
@@ -86,6 +87,7 @@ pub(super) fn estimate(
     Ok(CostEstimate {
         mesh,
         micro_batches: batches.by_replica[0].len(),
+        idle_replicas: mesh.data - batches.by_replica.len(),
         latency: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
         traffic_bytes: traffic_bytes.round() as u64,
         fits: memory_bytes.iter().zip(&cluster.devices).all(|(&needed, device)| needed as f64 <= device.memory_bytes()),

@@ -41,6 +41,8 @@ pub struct CostEstimate {
     pub mesh: Mesh,
     /// The number of micro-batches in each replica of the model.
     pub micro_batches: usize,
+    /// The replicas for which the batch has no rows.
+    pub idle_replicas: usize,
     /// The time of one call.
     pub latency: Duration,
     /// The bytes that devices send to each other in a call, apart from its inputs and outputs.
@@ -53,14 +55,15 @@ pub struct CostEstimate {
 
 impl SplitEstimates {
     /// The fastest mesh that fits in memory, which is one device unless a split is clearly faster. If none fits, the
-    /// one that needs the least memory on any device.
+    /// one that needs the least memory on any device. A mesh with idle replicas is never the best.
     pub fn best(&self) -> &CostEstimate {
         let rating = |estimate: &&CostEstimate| {
             let excessive_memory = if estimate.fits { None } else { estimate.memory_bytes.iter().copied().max() };
             let bias = if estimate.mesh == Mesh::SINGLE { MAX_TIME_RATIO } else { 1.0 };
             (excessive_memory, estimate.latency.mul_f64(bias))
         };
-        self.estimates.iter().min_by_key(rating).expect("one device is always estimated")
+        let candidates = self.estimates.iter().filter(|estimate| estimate.idle_replicas == 0);
+        candidates.min_by_key(rating).expect("one device is always estimated")
     }
 }
 

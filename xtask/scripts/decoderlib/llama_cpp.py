@@ -19,7 +19,10 @@ WARM_UP = 1.0
 
 
 class Parameters(ctypes.Structure):
-    """Room for either of llama.cpp's structs of settings. A context's begins with its length and its batch."""
+    """Room for either of llama.cpp's structs of settings.
+
+    A context's begins with its length and its batch. A model's has two pointers, and then the layers on the GPU.
+    """
 
     _fields_ = (("words", ctypes.c_uint32 * 256),)
 
@@ -33,7 +36,10 @@ class Batch(ctypes.Structure):
     )
 
 
-def time_llama(libraries: Path, file: Path, threads: int, depth: int) -> dict[str, float]:
+def time_llama(
+    libraries: Path, file: Path, threads: int, depth: int, gpu_layers: int | None = None
+) -> dict[str, float]:
+    """With only some `gpu_layers`, it times only decoding."""
     ggml = ctypes.CDLL(str(next(libraries.glob("libggml.*so*"))), ctypes.RTLD_GLOBAL)
     llama = ctypes.CDLL(str(next(libraries.glob("libllama.*so*"))))
     ggml.ggml_backend_load_all_from_path(bytes(libraries))
@@ -42,7 +48,10 @@ def time_llama(libraries: Path, file: Path, threads: int, depth: int) -> dict[st
     for function in llama.llama_model_load_from_file, llama.llama_init_from_model, llama.llama_get_memory:
         function.restype = ctypes.c_void_p
     start = time.perf_counter()
-    model = ctypes.c_void_p(llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params()))
+    placement = llama.llama_model_default_params()
+    if gpu_layers is not None:
+        placement.words[4] = gpu_layers
+    model = ctypes.c_void_p(llama.llama_model_load_from_file(bytes(file), placement))
     batch = llama.llama_batch_init(PROMPT, 0, 1)
 
     def context(sequences: int) -> ctypes.c_void_p:
@@ -75,6 +84,8 @@ def time_llama(libraries: Path, file: Path, threads: int, depth: int) -> dict[st
     while time.perf_counter() < start + row["first token, s"] + WARM_UP:
         step(one, 0, 1)
     row["decode"] = decode(one, 0)
+    if gpu_layers is not None:
+        return row
     row["prompt"] = PROMPT / statistics.median([step(one, 0, PROMPT) for _ in range(4 * passes)][-3:])
     for at in range(PROMPT, depth, PROMPT):
         step(one, at, PROMPT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,8 @@ def tensor_data(rng: np.random.Generator, kind: str, shape: Shape) -> NDArray[An
     return (rng.uniform(0.9, 1.1, shape) if len(shape) == 1 else rng.normal(0, 0.02, shape)).astype(np.float32)
 
 
-def write_gguf(path: Path, net: Network, file_type: str) -> None:
+def write_gguf(path: Path, net: Network, file_type: str, is_hollow: bool = False) -> None:
+    """A hollow file is sparse: its weights are zeros, which take no room on most file systems."""
     out = gguf.GGUFWriter(path, "qwen3moe" if net.experts else "llama")
     out.add_context_length(CONTEXT)
     out.add_embedding_length(net.width)
@@ -138,6 +140,11 @@ def write_gguf(path: Path, net: Network, file_type: str) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
+    if is_hollow:
+        out.close()
+        padded = sum(stored_bytes(kind, shape) + gguf.GGUF_DEFAULT_ALIGNMENT for kind, shape in tensors.values())
+        os.truncate(path, path.stat().st_size + padded)
+        return
     rng = np.random.default_rng(0)
     for kind, shape in tensors.values():
         out.write_tensor_data(tensor_data(rng, kind, shape))

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO; or seeded networks, language models or single operators.
+//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO; or seeded networks, language models, splits or single operators.
 //!
 //! Each engine has a process of its own. They are timed in short rounds, in an order that rotates, so that a machine
 //! whose speed drifts favours none of them.
@@ -51,6 +51,10 @@ pub(crate) struct Options {
     /// or 30b-moe [default: 1b]
     #[arg(long, value_name = "FOLDER", group = "subject")]
     llama: Option<PathBuf>,
+    /// Time splits beside one device. The models are then gpu, offload (beside --llama), ranks (with a --ferrule that has the
+    /// feature mpi) or plan.
+    #[arg(long, conflicts_with_all = ["operators", "networks", "precision"])]
+    splits: bool,
     /// Time single operators: on the CPU beside ONNX Runtime, and on a GPU beside their memory traffic. The models are
     /// then names of operators. A run of all on the CPU writes docs/operator-costs.md.
     #[arg(long, group = "subject")]
@@ -78,6 +82,9 @@ impl Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.ferrule.is_none() {
         shell::build_ferrule()?;
+    }
+    if options.splits {
+        return splits(options);
     }
     if let Some(llama) = &options.llama {
         return language_models(options, llama);
@@ -122,6 +129,15 @@ fn language_models(options: &Options, llama: &Path) -> Result<()> {
         script.args(["--depth", if is_cpu { "2048" } else { "4096" }]).run()?;
     }
     Ok(())
+}
+
+fn splits(options: &Options) -> Result<()> {
+    let mut script = options.zoo.script("splits.py")?;
+    script.args(&options.models).arg("--ferrule").arg(options.program().get_program());
+    if let Some(llama) = &options.llama {
+        script.arg("--llama").arg(llama);
+    }
+    script.arg("--dir").arg(shell::target().join("decoders")).run()
 }
 
 fn networks(options: &Options) -> Result<()> {

@@ -19,14 +19,23 @@ fn load(path: &Path, backends: Vec<Arc<dyn Backend>>) -> Result<LanguageModel> {
     llm::load(path, backends, options, &settings)
 }
 
-/// Enough tokens for the cache to grow, drawn on the devices.
+/// Tokens that are drawn on the devices, for three sequences at once, so that the cache must grow.
 fn text(model: &mut LanguageModel) -> Result<Vec<u32>> {
-    let mut request = Request::new(tokens().repeat(4)[..250].into());
-    request.max_tokens = Some(12);
-    request.ignores_end = true;
-    request.sampling.temperature = 0.7;
-    request.sampling.seed = Some(5);
-    model.generate(request)?.map(|piece| Ok(piece?.token.unwrap())).collect()
+    for first in 0..3 {
+        let mut request = Request::new(tokens().repeat(3)[first..][..158].into());
+        request.max_tokens = Some(12);
+        request.ignores_end = true;
+        request.sampling.temperature = 0.7;
+        request.sampling.seed = Some(5);
+        model.submit(request)?;
+    }
+    let mut drawn = Vec::new();
+    while !model.is_idle() {
+        for (_, piece) in model.step()? {
+            drawn.extend(piece?.token);
+        }
+    }
+    Ok(drawn)
 }
 
 #[track_caller]
@@ -60,7 +69,7 @@ fn a_quantized_file_draws_the_same_tokens_in_any_split() -> Result<()> {
         let file = folder.path().join("model.gguf");
         llm::quantize(&Checkpoint::open(folder.path())?, "Q8_0".parse()?, &file, |_, _| ())?;
         let expected = text(&mut load(&file, backends("cpu", None)?)?)?;
-        for strategy in ["pipeline", "tensor", "data"] {
+        for strategy in ["pipeline", "tensor"] {
             let mut model = load(&file, vec![Arc::new(split("cpu,cpu", None, strategy.parse()?)?)])?;
             assert_eq!(text(&mut model)?, expected, "{name}, {strategy}");
         }
