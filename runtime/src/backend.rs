@@ -66,6 +66,12 @@ pub trait Backend: Any + Send + Sync {
         Vec::new()
     }
 
+    /// Whether the user has not asked for this very device. If it cannot compile or hold a model, or lacks its types, a
+    /// session then warns and takes its other backends.
+    fn is_optional(&self) -> bool {
+        false
+    }
+
     /// Whether work that has run out of memory may be tried again, once the runtime has freed some.
     fn can_retry(&self) -> bool {
         true

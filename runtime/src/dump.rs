@@ -14,10 +14,15 @@ use crate::{Options, Result, graph};
 
 /// For backends: writes a compiled kernel to `kernels/NAME-HASH.EXTENSION`, if a dump is asked for.
 pub fn kernel(options: &Options, name: &str, extension: &str, code: &[u8]) {
+    beside_kernel(options, name, code, extension, code);
+}
+
+/// Writes a file with this `content`, whose name differs from that of the [`kernel`] only in its `extension`.
+pub fn beside_kernel(options: &Options, name: &str, code: &[u8], extension: &str, content: &[u8]) {
     let Some(root) = &options.dump else { return };
     let folder = root.join("kernels");
     let path = folder.join(format!("{}-{:016x}.{extension}", file_name(name), xxh3_64(code)));
-    or_warn(&path, fs::create_dir_all(folder).and_then(|()| fs::write(&path, code)));
+    or_warn(&path, fs::create_dir_all(folder).and_then(|()| fs::write(&path, content)));
 }
 
 /// The folder for one compiled graph.

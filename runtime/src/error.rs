@@ -36,6 +36,24 @@ pub enum Error {
     /// No backend that may be used runs some of the nodes.
     #[error("{0}")]
     Unsupported(String),
+    /// A model's interface or formulas have `F64`, and the session's first device lacks that type.
+    #[error("{device} ({name}) has no f64, which {node} needs")]
+    NoF64 {
+        /// The device's [`id`](crate::DeviceInfo::id).
+        device: String,
+        /// Its product's name.
+        name: String,
+        /// A node of that type.
+        node: Origin,
+    },
+    /// A device cannot make a kernel that a graph needs. None of that graph has run.
+    #[error("{device}: {cause}")]
+    Kernel {
+        /// The device's [`id`](crate::DeviceInfo::id).
+        device: String,
+        /// The backend's own error.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// A device has too little memory left. It can still be used.
     #[error("{device}: out of memory{}", bytes.map_or(String::new(), |bytes| format!(": cannot allocate {bytes} bytes")))]
     OutOfMemory {
@@ -160,10 +178,10 @@ impl Error {
             Self::Input(_) | Self::FixedSize { .. } | Self::NotFinite { .. } | Self::ContextFull { .. } => {
                 ErrorKind::Invalid
             }
-            Self::Unsupported(_) => ErrorKind::Unsupported,
+            Self::Unsupported(_) | Self::NoF64 { .. } => ErrorKind::Unsupported,
             Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             Self::DeviceLost { .. } => ErrorKind::DeviceLost,
-            Self::Device { .. } | Self::DeviceUnavailable { .. } => ErrorKind::Device,
+            Self::Device { .. } | Self::Kernel { .. } | Self::DeviceUnavailable { .. } => ErrorKind::Device,
             Self::File { .. } | Self::Hub { .. } => ErrorKind::File,
             Self::Import { kind, .. } => *kind,
         }

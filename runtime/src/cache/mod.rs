@@ -77,6 +77,15 @@ pub struct Cache {
     headroom: Arc<Mutex<u64>>,
 }
 
+/// Two caches are equal if they have the same folder and the same limit.
+impl PartialEq for Cache {
+    fn eq(&self, other: &Self) -> bool {
+        self.folder == other.folder && self.limit == other.limit
+    }
+}
+
+impl Eq for Cache {}
+
 impl Default for Cache {
     fn default() -> Self {
         Self::from_env()

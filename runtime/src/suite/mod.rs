@@ -58,6 +58,32 @@ macro_rules! backend_suite {
     )*};
 }
 
+type Cases = fn(&mut Run<'_>);
+
+const FAMILIES: &[(&str, Cases)] = &[
+    ("unary", pointwise::unary),
+    ("binary", pointwise::binary),
+    ("casts", pointwise::casts),
+    ("broadcasting", pointwise::broadcasting),
+    ("views", movement::views),
+    ("indexing", movement::indexing),
+    ("reductions", reductions::reductions),
+    ("rows", reductions::rows),
+    ("matmuls", layers::matmuls),
+    ("convolutions", layers::convolutions),
+    ("pools", layers::pools),
+    ("algorithms", algorithms::algorithms),
+    ("attention", attention::attention),
+    ("fusions", fusions::fusions),
+    ("formulas", formulas::formulas),
+    ("quantized", quantized::quantized),
+    ("random_graphs", random::random_graphs),
+    ("structure", structure::structure),
+    ("sessions", sessions::sessions),
+    ("state", state::state),
+    ("queue", queue::queue),
+];
+
 /// The tests, aimed at one backend.
 pub struct Suite {
     backend: Arc<dyn Backend>,
@@ -75,33 +101,17 @@ impl Suite {
         Self { required, ..self }
     }
 
+    /// The names of the families that it can [run](Self::run).
+    pub fn families() -> impl Iterator<Item = &'static str> {
+        FAMILIES.iter().map(|(name, _)| *name)
+    }
+
     /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
     /// `rows`, `matmuls`, `convolutions`, `pools`, `algorithms`, `attention`, `quantized`, `fusions`, `formulas`,
     /// `random_graphs`, `structure`, `sessions`, `state` or `queue`. The error has a line for each case that failed.
     pub fn run(&self, family: &str) -> Result<(), String> {
-        let cases: fn(&mut Run<'_>) = match family {
-            "unary" => pointwise::unary,
-            "binary" => pointwise::binary,
-            "casts" => pointwise::casts,
-            "broadcasting" => pointwise::broadcasting,
-            "views" => movement::views,
-            "indexing" => movement::indexing,
-            "reductions" => reductions::reductions,
-            "rows" => reductions::rows,
-            "matmuls" => layers::matmuls,
-            "convolutions" => layers::convolutions,
-            "pools" => layers::pools,
-            "algorithms" => algorithms::algorithms,
-            "attention" => attention::attention,
-            "fusions" => fusions::fusions,
-            "formulas" => formulas::formulas,
-            "quantized" => quantized::quantized,
-            "random_graphs" => random::random_graphs,
-            "structure" => structure::structure,
-            "sessions" => sessions::sessions,
-            "state" => state::state,
-            "queue" => queue::queue,
-            _ => return Err(format!("the suite has no family {family:?}")),
+        let Some((_, cases)) = FAMILIES.iter().find(|(name, _)| *name == family) else {
+            return Err(format!("the suite has no family {family:?}"));
         };
         let mut run = Run { suite: self, failures: Vec::new() };
         cases(&mut run);

@@ -19,17 +19,19 @@ pub struct Chooser<'a> {
 }
 
 impl Choices {
-    pub(crate) fn requesting(requests: Vec<Option<String>>) -> Self {
+    /// Choices that ask for a candidate of each kernel, by its name. A kernel without one of that name takes its default.
+    pub fn requesting(requests: Vec<Option<String>>) -> Self {
         Self { requests, offers: Vec::new() }
     }
 
     /// Choices that note what each of so many kernels offers.
-    pub(crate) fn listing(kernels: usize) -> Self {
+    pub fn listing(kernels: usize) -> Self {
         Self { requests: Vec::new(), offers: vec![OnceLock::new(); kernels] }
     }
 
-    pub(crate) fn offers(&self, kernel: usize) -> &[String] {
-        self.offers[kernel].get().map_or(&[], Vec::as_slice)
+    /// The names of a kernel's candidates, once these [listing](Self::listing) choices have been bound. The default is first.
+    pub fn offers(&self, kernel: usize) -> &[String] {
+        self.offers.get(kernel).and_then(OnceLock::get).map_or(&[], Vec::as_slice)
     }
 
     /// The chooser for the kernel at this position of the schedule. [Duplicates](crate::schedule::Schedule::duplicate_of) get the
