@@ -87,8 +87,8 @@ def run_here(engine: str, device: str, name: str, out: Path) -> None:
     except Exception as error:
         traceback.print_exc()
         cause: BaseException = error
-        while isinstance(cause.__cause__, ImportError):
-            cause = cause.__cause__
+        while isinstance(cause.__context__, ImportError):  # libraries wrap these in messages of their own
+            cause = cause.__context__
         OUTCOME.error = f"{type(cause).__name__}: {' '.join(str(cause).split()):.400}"
     out.write_bytes(pickle.dumps(vars(OUTCOME)))
 

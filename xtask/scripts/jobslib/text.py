@@ -14,7 +14,7 @@ from .samples import MINILM, SMOLLM, TEXTS, WHISPER
 from .speech import speech
 
 
-@job(is_light=True)
+@job(is_light=True, private_module="onnxruntime.capi")
 def fastembed() -> Result:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
@@ -26,7 +26,7 @@ def fastembed() -> Result:
     return {"vectors": np.array(list(model.embed(TEXTS, batch_size=8)))}
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def sentence_transformers() -> Result:
     from sentence_transformers import SentenceTransformer
 
@@ -34,7 +34,7 @@ def sentence_transformers() -> Result:
     return {"vectors": model.encode(TEXTS, batch_size=8)}
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def optimum_features() -> Result:
     from optimum.onnxruntime import ORTModelForFeatureExtraction
     from transformers import AutoTokenizer
@@ -85,12 +85,12 @@ def generate(io_binding: bool) -> Result:
     return {"text": tokenizer.decode(model.generate(**prompt, max_new_tokens=48, do_sample=False)[0, -48:])}
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def optimum_generate() -> Result:
     return generate(io_binding=False)
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def optimum_generate_bound() -> Result:
     return generate(io_binding=True)
 
@@ -106,12 +106,12 @@ def transcribe(io_binding: bool) -> Result:
     return {"text": processor.batch_decode(model.generate(features, language="en"), skip_special_tokens=True)}
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def optimum_whisper() -> Result:
     return transcribe(io_binding=False)
 
 
-@job()
+@job(private_module="onnxruntime.transformers")
 def optimum_whisper_bound() -> Result:
     return transcribe(io_binding=True)
 

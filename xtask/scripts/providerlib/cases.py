@@ -75,6 +75,10 @@ def run(session: Any, folder: Path) -> str | None:
         return "it has no data set"
     for data in data_sets:
         feed = {info.name: read_value(data / f"input_{k}.pb", info) for k, info in enumerate(inputs)}
+        # Further files override initialisers, by name.
+        for k in range(len(inputs), len(list(data.glob("input_*.pb")))):
+            tensor = onnx.load_tensor(data / f"input_{k}.pb")
+            feed[tensor.name] = numpy_helper.to_array(tensor)
         expected = [read_value(data / f"output_{k}.pb", info) for k, info in enumerate(graph.output)]
         # The first run may compile, and only the next one knows its outputs' shapes and writes straight to them.
         for _ in range(2):
