@@ -248,6 +248,17 @@ impl<'g> Call<'_, 'g> {
         }
     }
 
+    /// Accepts attributes that switch on what is not implemented, as long as they have these defaults. ONNX Runtime
+    /// writes out the defaults of a node that it hands to a provider.
+    pub(crate) fn require_defaults(&self, defaults: &[(&str, i64)]) -> Result<()> {
+        for &(name, default) in defaults {
+            if self.int(name, default)? != default {
+                return Err(unsupported!("the attribute {name:?}"));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn int(&self, name: &str, default: i64) -> Result<i64> {
         Ok(self.optional_int(name)?.unwrap_or(default))
     }

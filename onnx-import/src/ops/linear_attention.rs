@@ -18,6 +18,15 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     // The rank of the input says the same.
     c.ignore(&["ndim"]);
+    c.require_defaults(&[
+        ("channels_last", 0),
+        ("input_channel_offset", 0),
+        ("input_channels", 0),
+        ("state_channels_last", -1),
+        ("state_length", 0),
+        ("state_update_capacity", 0),
+        ("state_window", 0),
+    ])?;
     let x = c.ranked(0, 3)?;
     let weights = c.ranked(1, 3)?;
     let is_gated = c.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
@@ -37,6 +46,7 @@ fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 /// The state is `[batch, heads, key features, value features]`.
 fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     c.ignore(&["chunk_size"]);
+    c.require_defaults(&[("state_window", 0)])?;
     let rules =
         [("gated_delta", [true, true]), ("linear", [false, false]), ("gated", [true, false]), ("delta", [false, true])];
     ensure!(c.choice("update_rule", &rules)? == [c.has(4), c.has(5)], "the decay and beta do not fit the update rule");

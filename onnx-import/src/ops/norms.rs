@@ -198,9 +198,12 @@ fn embed_layer_norm<'g>(
 
 fn mean_variance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     formula(c, |x| {
-        let axes = c.ints("axes")?.unwrap_or(&[0, 2, 3]);
+        // The two flags are those of the form before opset 9.
+        let usual: &[i64] = if c.flag("across_channels", false)? { &[] } else { &[0, 2, 3] };
+        let axes = c.ints("axes")?.unwrap_or(usual);
         let (mean, variance) = moments(x, &if axes.is_empty() { axes_from(x, 0) } else { axes.into() })?;
-        (x - mean)? / (variance.sqrt()? + c.float("epsilon", 1e-9)?)
+        let deviation = (variance.sqrt()? + c.float("epsilon", 1e-9)?)?;
+        if c.flag("normalize_variance", true)? { (x - mean)? / deviation } else { x - mean }
     })
 }
 

@@ -155,7 +155,8 @@ fn activations(c: &Call<'_, '_>, kind: &CellKind, directions: usize) -> Result<V
 }
 
 fn layer<'g>(c: &Call<'_, 'g>, kind: &CellKind) -> Result<Vec<Var<'g>>> {
-    c.ignore(&["hidden_size"]);
+    // The weights give the size, and the node's outputs say whether the sequence is wanted.
+    c.ignore(&["hidden_size", "output_sequence"]);
     let choices: [(&str, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
     let directions = c.choice("direction", &choices)?;

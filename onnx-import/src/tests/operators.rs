@@ -123,3 +123,10 @@ fn random_numbers_have_their_moments_and_follow_their_seeds() {
     assert_ne!(draw("y = RandomUniformLike x seed=1.0"), draw("y = RandomUniformLike x seed=2.0"));
     assert_ne!(draw("y = RandomUniformLike x"), draw("z = RandomUniformLike x; y = Identity z"));
 }
+
+#[test]
+fn the_first_form_of_mean_variance_normalization_has_two_flags() {
+    let graph = TestGraph::default().nodes("y = MeanVarianceNormalization x across_channels=1 normalize_variance=0");
+    let centered = on(floats(&[1, 2, 1, 2], &[1.0, 2.0, 4.0, 9.0]), graph, 8).unwrap();
+    assert_eq!(centered, floats(&[1, 2, 1, 2], &[-3.0, -2.0, 0.0, 5.0]));
+}
