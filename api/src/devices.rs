@@ -25,7 +25,7 @@ pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
 ///
 /// | Name | Device |
 /// | --- | --- |
-/// | `auto` | the best real GPU, else the CPU; never a software driver. Weights that do not fit go to the other GPUs first. |
+/// | `auto` | the best real GPU, else the CPU; never a software driver. Weights that do not fit go to the other GPUs first. If the GPU cannot compile or hold a model, or lacks its types, the CPU runs it, with a warning. |
 /// | `cpu` | the CPU with `threads` threads, by default one for each physical core that the process may use |
 /// | `vulkan` | the best Vulkan device, which may be a software driver |
 /// | `vulkan:N` | the one that [`devices`] lists under that name |
@@ -101,8 +101,8 @@ mod gpu {
         process: u32,
         index: Option<usize>,
         options: vulkan::DeviceOptions,
-        /// Whether the other GPUs may take weights that do not fit.
-        has_spares: bool,
+        /// Whether the other GPUs may take weights that do not fit, and the CPU a model that this one cannot run.
+        is_auto: bool,
     }
 
     /// The devices that are in use. Sessions on one of them share its weights, its shaders and its tensors.
@@ -116,9 +116,8 @@ mod gpu {
         open_shared(index, false)
     }
 
-    fn open_shared(index: Option<usize>, has_spares: bool) -> Result<Arc<dyn Backend>, vulkan::Error> {
-        let key =
-            Request { process: std::process::id(), index, options: vulkan::DeviceOptions::from_env()?, has_spares };
+    fn open_shared(index: Option<usize>, is_auto: bool) -> Result<Arc<dyn Backend>, vulkan::Error> {
+        let key = Request { process: std::process::id(), index, options: vulkan::DeviceOptions::from_env()?, is_auto };
         let known = OPEN.lock().iter().filter(|(own, _)| *own == key).find_map(|(_, gpu)| gpu.upgrade());
         if let Some(gpu) = known.filter(|gpu| !gpu.is_lost()) {
             return Ok(gpu);
@@ -128,7 +127,7 @@ mod gpu {
         let is_alike = |(own, _): &&(Request, _)| own.process == key.process && own.options == key.options;
         let others: Vec<_> = OPEN.lock().iter().filter(is_alike).filter_map(|(_, gpu)| gpu.upgrade()).collect();
         let same = others.into_iter().find(|gpu| gpu.device().id == fresh.device().id && !gpu.is_lost());
-        let gpu = Arc::new(same.unwrap_or(fresh).with_spares(Some(&key.options).filter(|_| has_spares)));
+        let gpu = Arc::new(same.unwrap_or(fresh).with_spares(Some(&key.options).filter(|_| is_auto)).optional(is_auto));
         let mut open = OPEN.lock();
         open.retain(|(own, _)| *own != key);
         open.push((key, Arc::downgrade(&gpu)));
@@ -143,8 +142,12 @@ mod gpu {
         }
         match open_shared(None, true) {
             Ok(gpu) if is_hardware(&gpu.device()) => Ok(Some(gpu)),
-            Ok(_) | Err(vulkan::Error::Unsuitable { .. }) => Ok(None),
-            Err(error) => Err(unavailable("auto", error)),
+            Ok(_) => Ok(None),
+            Err(error @ vulkan::Error::Validation(_)) => Err(unavailable("auto", error)),
+            Err(error) => {
+                log::warn!("{error}, so `auto` is the CPU");
+                Ok(None)
+            }
         }
     }
 }

@@ -15,6 +15,7 @@ use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, DeviceLink, Executable, Memory, Options, Precision};
 
+use crate::checks;
 use crate::context::Context;
 use crate::custom::CubeKernel;
 use crate::driver::{Adapter, Buffer, Instance, Location};
@@ -37,6 +38,7 @@ pub struct Vulkan {
     pub(crate) context: Arc<Context>,
     lane: Lane,
     spares: Option<Arc<Spares>>,
+    is_optional: bool,
 }
 
 /// The machine's other discrete GPUs, which are opened when they are first needed.
@@ -63,11 +65,23 @@ impl Vulkan {
         let adapters = adapters(options)?;
         let index = index.unwrap_or_else(|| best(&adapters));
         let adapter = adapters.get(index).ok_or(Error::NoSuchDevice { index, count: adapters.len() })?;
-        Context::new(id(index), adapter.clone(), GEMM_TILES).map(Self::of)
+        Self::open_adapter(id(index), adapter.clone(), options)
+    }
+
+    pub(crate) fn open_adapter(id: String, mut adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+        if !options.skip_checks {
+            checks::disable_faulty_features(&mut adapter, options.cache.as_ref())?;
+        }
+        Context::new(id, adapter, GEMM_TILES).map(Self::of)
     }
 
     pub(crate) fn of(context: Arc<Context>) -> Self {
-        Self { context, lane: Lane::default(), spares: None }
+        Self { context, lane: Lane::default(), spares: None, is_optional: false }
+    }
+
+    /// The same device, which is [optional](Backend::is_optional) or not.
+    pub fn optional(&self, is_optional: bool) -> Self {
+        Self { is_optional, ..self.clone() }
     }
 
     /// The same device. Weights that do not fit it go to the machine's other discrete GPUs, which are then opened with these
@@ -222,6 +236,10 @@ impl Backend for Vulkan {
         opened.get_or_init(|| self.open_spares(options)).iter().map(|gpu| Arc::new(gpu.clone()) as _).collect()
     }
 
+    fn is_optional(&self) -> bool {
+        self.is_optional
+    }
+
     fn copies_weights(&self) -> bool {
         true
     }
@@ -293,6 +311,7 @@ fn describe(id: String, adapter: &Adapter) -> DeviceInfo {
         None => format!("driver {}", adapter.driver),
     });
     info.features.push(if adapter.fragment().is_some() { "tensor cores" } else { "no tensor cores" }.into());
+    info.features.extend(adapter.failed_checks.iter().map(|check| format!("failed the check of {check}")));
     info
 }
 

@@ -36,14 +36,14 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(id: String, adapter: Adapter, tiles: &[GemmTile]) -> Result<Arc<Self>> {
-        let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
+        let tiles = GemmTile::all(tiles, &adapter.limits);
         let mut coopmat_tiles = Vec::new();
         let mut panel_tiles = Vec::new();
         let mut conv_tiles = Vec::new();
         if let Some(fragment) = adapter.fragment() {
             coopmat_tiles.extend(CoopmatTile::all(fragment, &adapter.limits));
             panel_tiles.extend(CoopmatTile::for_panels(fragment, &adapter.limits));
-            conv_tiles.extend(ConvTile::tiles(fragment));
+            conv_tiles.extend(ConvTile::tiles(fragment, &adapter.limits));
         }
         let device = Device::open(adapter)?;
         Ok(Arc::new(Self {
@@ -71,6 +71,9 @@ impl Context {
             }
             Failure::Device(Error::DriverOutOfMemory) => {
                 ferrule_runtime::Error::OutOfMemory { device: self.id.clone(), bytes: None }
+            }
+            Failure::Device(error @ (Error::Compile { .. } | Error::TooLarge { .. })) => {
+                ferrule_runtime::Error::Kernel { device: self.id.clone(), cause: error.into() }
             }
             Failure::Device(error) => ferrule_runtime::Error::device(&self.id, error),
             Failure::Runtime(error) => error,

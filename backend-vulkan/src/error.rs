@@ -3,7 +3,7 @@
 use ash::vk;
 
 const FEATURE_NAMES: &str =
-    "i8, i16, i64, f16, f64, subgroups, dot, matrices, bf16, layouts, mapping, sharing, queues and import";
+    "i8, i16, i64, f16, f64, subgroups, dot, matrices, int8, bf16, layouts, mapping, sharing, queues and import";
 
 /// A failure to find, open or use a Vulkan device.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -27,6 +27,18 @@ pub enum Error {
         device: String,
         /// The version or feature that it lacks.
         missing: &'static str,
+    },
+    /// The device computes something wrongly that every kernel needs.
+    #[error(
+        "the Vulkan device {device} fails the check of {check}: {reason} (FERRULE_VULKAN_CHECK=0 skips the checks)"
+    )]
+    Faulty {
+        /// The device's name.
+        device: String,
+        /// What was checked.
+        check: &'static str,
+        /// What went wrong.
+        reason: String,
     },
     /// An allocation failed. The device remains usable.
     #[error("the Vulkan device is out of memory: could not allocate {bytes} bytes")]

@@ -38,6 +38,17 @@ impl Lane {
         Ok(arena)
     }
 
+    /// Whether its plans share memory. They are those of a [`BackendList`](ferrule_runtime::BackendList), so a run overwrites no
+    /// state but the slots of a cache.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.arena.is_some()
+    }
+
+    /// Whether a larger arena has taken the place of this one.
+    pub(crate) fn has_outgrown(&self, arena: &Arc<Buffer>) -> bool {
+        self.lock().is_some_and(|largest| largest.strong_count() > 0 && largest.as_ptr() != Arc::as_ptr(arena))
+    }
+
     /// Keeps the lane's other plans from submitting.
     pub(crate) fn lock(&self) -> Option<MutexGuard<'_, Weak<Buffer>>> {
         self.arena.as_ref().map(|arena| arena.lock())

@@ -26,6 +26,7 @@
 //! | --- | --- |
 //! | `backend`, `executable`, `weights` | Compile a graph: schedule it, and upload its prepacked weights |
 //! | `plan` | Bind sizes: lay out memory, record the dispatches, and reuse them while a KV cache grows |
+//! | `checks` | Find out which of its features a device computes rightly |
 //! | `probes`, `rates` | Ask the device what it does not report: the layout of its tensor cores, and its speeds |
 //! | `lower` | Choose each step's kernel and tile configuration |
 //! | `kernels` | GEMM, GEMV, convolution, flash attention, norms, reductions, sort and indexing |
@@ -35,6 +36,7 @@
 
 // Compiling a graph, and binding and running a plan.
 mod backend;
+mod checks;
 mod context;
 mod error;
 mod executable;

@@ -3,10 +3,13 @@
 use std::env;
 use std::str::FromStr;
 
+use ferrule_runtime::cache::Cache;
+
 use crate::driver::Features;
 use crate::error::Error;
 
 pub(crate) const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
+const CHECK: &str = "FERRULE_VULKAN_CHECK";
 const MASK: &str = "FERRULE_VULKAN_MASK";
 const MEMORY: &str = "FERRULE_VULKAN_MEMORY_MB";
 
@@ -32,17 +35,25 @@ pub struct DeviceOptions {
     pub disabled_features: Vec<Feature>,
     /// The most bytes of the device's memory to use, as if it had no more.
     pub memory_limit: Option<u64>,
+    /// Whether to take the driver at its word. Otherwise a device is checked when it is first opened, and does without
+    /// each feature that gives wrong results.
+    pub skip_checks: bool,
+    /// Where the results of those checks are kept. Without it, each process checks anew.
+    pub cache: Option<Cache>,
 }
 
 impl DeviceOptions {
     /// The options that the environment asks for. `FERRULE_VULKAN_VALIDATE=1` sets [`validate`](Self::validate), and
     /// `FERRULE_VULKAN_MASK` lists [features](Feature) to disable, such as `matrices,f64`. `FERRULE_VULKAN_MEMORY_MB`
-    /// gives the [`memory_limit`](Self::memory_limit) in millions of bytes.
+    /// gives the [`memory_limit`](Self::memory_limit) in millions of bytes. `FERRULE_VULKAN_CHECK=0` sets
+    /// [`skip_checks`](Self::skip_checks), and the cache is [the usual one](Cache::from_env).
     pub fn from_env() -> Result<Self, Error> {
         Ok(Self {
             validate: env::var_os(VALIDATE).is_some_and(|value| value == "1"),
             disabled_features: parse_features(&env::var(MASK).unwrap_or_default())?,
             memory_limit: parse_megabytes(env::var(MEMORY).unwrap_or_default().trim())?,
+            skip_checks: env::var_os(CHECK).is_some_and(|value| value == "0"),
+            cache: Some(Cache::from_env()),
         })
     }
 }
@@ -79,11 +90,13 @@ pub enum Feature {
     IntegerDot,
     /// `matrices`: tensor cores, through `VK_KHR_cooperative_matrix`.
     CooperativeMatrix,
+    /// `int8`: exact int8 matmuls and convolutions on the tensor cores.
+    ExactInt8,
     /// `bf16`: tensor cores for `bf16`, through `VK_KHR_shader_bfloat16`, which `Precision::Bf16` needs.
     Bf16,
     /// `layouts`: the kernels that know which thread holds which element of a tensor core's operands.
     FragmentLayouts,
-    /// `mapping`: writing inputs straight into device memory, without a staging buffer.
+    /// `mapping`: writing inputs, and an integrated GPU's weights, straight into device memory, without a staging buffer.
     Mapping,
     /// `sharing`: ranks of a split on one device read each other's tensors where they lie. Without it, they send them as two
     /// physical GPUs would.
@@ -109,9 +122,13 @@ impl Feature {
             Self::Subgroups => features.subgroups = false,
             Self::IntegerDot => features.integer_dot = false,
             Self::CooperativeMatrix => features.cooperative_matrix = false,
+            Self::ExactInt8 => features.exact_int8 = false,
             Self::Bf16 => features.bfloat16 = false,
             Self::FragmentLayouts => features.fragment_layouts = false,
-            Self::Mapping => features.mapping = false,
+            Self::Mapping => {
+                features.mapping = false;
+                features.unified_memory = false;
+            }
             Self::Sharing => features.sharing = false,
             Self::Queues => features.queues = false,
             Self::HostImport => features.host_import = false,
@@ -132,6 +149,7 @@ impl FromStr for Feature {
             "subgroups" => Self::Subgroups,
             "dot" => Self::IntegerDot,
             "matrices" => Self::CooperativeMatrix,
+            "int8" => Self::ExactInt8,
             "bf16" => Self::Bf16,
             "layouts" => Self::FragmentLayouts,
             "mapping" => Self::Mapping,

@@ -51,6 +51,12 @@ impl Probes {
         Ok(())
     }
 
+    /// Takes these in place of what a driver that runs nothing would answer.
+    #[cfg(test)]
+    pub(crate) fn assume_layouts(&self, fragment: Fragment, layouts: Option<Layouts>) {
+        self.slot(fragment).get_or_init(|| layouts);
+    }
+
     /// Those that have been found, if kernels can use them.
     pub(crate) fn layouts(&self, fragment: Fragment) -> Option<Layouts> {
         *self.slot(fragment).get()?

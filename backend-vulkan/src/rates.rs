@@ -22,6 +22,8 @@ use crate::shader::{Launch, Pipelines};
 /// The threads of a workgroup that keeps a core busy by itself, and enough of those for the largest device.
 const THREADS: usize = 512;
 const WORKGROUPS: usize = 1024;
+/// Enough for an integrated GPU. On the slowest, more would take long enough to wake the watchdog.
+const INTEGRATED_WORKGROUPS: usize = 128;
 /// The fastest of so many rounds counts, since other work may share the device.
 const ROUNDS: usize = 5;
 
@@ -63,7 +65,11 @@ impl Rates {
         let buffer = Buffer::new(device, size_of::<f32>(), Location::Device)?;
         let sink = View { region: buffer.region(), dtype: DType::F32, layout: Layout::dense(&[1]) };
         let workgroup_threads = THREADS.min(adapter.limits.workgroup_threads);
-        let many = if adapter.limits.software { 4 } else { WORKGROUPS };
+        let many = match adapter.kind {
+            _ if adapter.limits.software => 4,
+            ash::vk::PhysicalDeviceType::DISCRETE_GPU => WORKGROUPS,
+            _ => INTEGRATED_WORKGROUPS,
+        };
         let mut launches = Vec::new();
         let mut work = Vec::new();
         for (iterations, fragment, workgroups) in [(1024, None, 1), (128, None, many), (8, adapter.fragment(), many)] {

@@ -19,17 +19,24 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
+    /// A transfer for uploads of any size.
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
-        Self::sized(device, MAX_STAGING_BYTES)
+        Self::sized(device, if device.adapter.features.unified_memory { 0 } else { MAX_STAGING_BYTES })
     }
 
     /// A transfer for about this many bytes, which is cheaper to make.
     pub(crate) fn sized(device: &Arc<Device>, bytes: usize) -> Result<Self> {
-        let staging = Buffer::new(device, bytes.clamp(1, MAX_STAGING_BYTES), Location::Host)?;
+        let len = bytes.clamp(1, MAX_STAGING_BYTES).min(Buffer::max_len(device));
+        let staging = Buffer::new(device, len, Location::Host)?;
         Ok(Self { device: device.clone(), staging, commands: Commands::new(device)?, fence: Fence::new(device)? })
     }
 
     pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
+        if self.device.adapter.features.unified_memory {
+            let mut shared = Buffer::new(&self.device, bytes.len(), Location::Mapped)?;
+            shared.bytes_mut().copy_from_slice(bytes);
+            return Ok(shared);
+        }
         let buffer = Buffer::new(&self.device, bytes.len(), Location::Device)?;
         for (i, chunk) in bytes.chunks(self.staging.len()).enumerate() {
             self.staging.bytes_mut()[..chunk.len()].copy_from_slice(chunk);

@@ -97,7 +97,9 @@ impl Weights {
     pub(crate) fn upload(context: &Context, schedule: &Schedule, precision: Precision) -> Result<Self, Failure> {
         let mut weights = Self::default();
         let mut transfer = Transfer::new(&context.device)?;
-        let is_int8 = if context.coopmat_tiles.is_empty() { Vec::new() } else { int8_buffers(schedule) };
+        let adds_exactly = context.device.adapter.features.exact_int8;
+        let has_int8 = adds_exactly && context.coopmat_tiles.iter().any(|tile| tile.can_add_integers());
+        let is_int8 = if has_int8 { int8_buffers(schedule) } else { Vec::new() };
         let mut ids: HashMap<usize, Option<WeightId>> = HashMap::new();
         for (position, kernel) in schedule.kernels.iter().enumerate() {
             let is_int8 = kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));

@@ -28,12 +28,32 @@ impl Divisor {
     }
 }
 
+// Registered only where a product of 64 bits is quicker than `mul_hi`.
+define_scalar!(WideProduct);
+
+/// Has the kernel's divisors multiply in 64 bits.
+pub(crate) fn use_wide_products(scope: &Scope) {
+    scope.register_type::<WideProduct>(cubecl::ir::UIntKind::U64.into());
+}
+
+/// The upper half of a product.
+#[cube]
+#[allow(unused_variables, reason = "the macro hides that the intrinsic reads them")]
+fn high_product(left: usize, right: usize) -> usize {
+    intrinsic!(|scope| upper_half::expand(scope, left, right, scope.resolve_type::<WideProduct>().is_some()))
+}
+
+#[cube]
+fn upper_half(left: usize, right: usize, #[comptime] is_wide: bool) -> usize {
+    if comptime![is_wide] { ((left as u64 * right as u64) >> 32) as usize } else { left.mul_hi(right) }
+}
+
 #[cube]
 impl Divisor {
     /// The quotient and the remainder.
     pub(crate) fn divide(&self, dividend: usize) -> (usize, usize) {
         let shift = 32 - (self.value as u32 - 1).leading_zeros();
-        let quotient = (dividend.mul_hi(self.multiplier) + dividend) >> shift as usize;
+        let quotient = (high_product(dividend, self.multiplier) + dividend) >> shift as usize;
         (quotient, dividend - quotient * self.value)
     }
 }

@@ -28,7 +28,7 @@ pub(crate) enum Location {
     Device,
     /// Cached host memory that the device can copy to and from.
     Host,
-    /// The device's memory, which the host writes to but is slow to read. It needs the feature `mapping`.
+    /// The device's memory, which the host writes to but is slow to read. It needs `mapping` or `unified_memory`.
     Mapped,
 }
 
@@ -127,15 +127,22 @@ impl Device {
 }
 
 impl Buffer {
+    /// The size of the largest buffer that there can be.
+    pub(crate) fn max_len(device: &Device) -> usize {
+        let adapter = &device.adapter;
+        let bytes = adapter.limits.allocation_bytes.min(adapter.heap_bytes).min(isize::MAX as u64);
+        (bytes / ALIGNMENT * ALIGNMENT) as usize
+    }
+
     /// Fails if no buffer can be so large.
     pub(crate) fn check_len(device: &Device, len: usize) -> Result<()> {
+        if len <= Self::max_len(device) { Ok(()) } else { Err(Error::OutOfMemory { bytes: len as u64 }) }
+    }
+
+    /// Fails if all of the device's memory is less than this.
+    pub(crate) fn check_total(device: &Device, len: usize) -> Result<()> {
         let bytes = len as u64;
-        let adapter = &device.adapter;
-        if bytes <= adapter.limits.allocation_bytes.min(adapter.heap_bytes) / ALIGNMENT * ALIGNMENT {
-            Ok(())
-        } else {
-            Err(Error::OutOfMemory { bytes })
-        }
+        if bytes <= device.adapter.heap_bytes { Ok(()) } else { Err(Error::OutOfMemory { bytes }) }
     }
 
     pub(crate) fn new(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
@@ -144,7 +151,13 @@ impl Buffer {
         let mut buffer = Self::allocate(device, len, location).or_else(|_| {
             limits::free_idle();
             device.clear_buffer_pool();
-            Self::allocate(device, len, location)
+            match Self::allocate(device, len, location) {
+                // Mapped memory comes from the host's heap once the local one is full, and here that is as fast.
+                Err(Error::OutOfMemory { .. }) if device.adapter.features.unified_memory => {
+                    Self::allocate(device, len, if location == Location::Device { Location::Mapped } else { location })
+                }
+                outcome => outcome,
+            }
         })?;
         buffer.charge = charge;
         Ok(buffer)
@@ -157,6 +170,19 @@ impl Buffer {
         }
         let min_granularity = if len > 4 << 10 { 32 << 10 } else { 4 << 10 };
         let capacity = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(min_granularity));
+        Self::from_pool(device, len, capacity, location)
+    }
+
+    /// A buffer of a size that is asked for again and again. Even a large one comes from the pool.
+    pub(crate) fn recycled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
+        if (MAX_POOLED_BUFFER_BYTES + 1..=MAX_POOL_BYTES / 4).contains(&len) {
+            Self::from_pool(device, len, len, location)
+        } else {
+            Self::pooled(device, len, location)
+        }
+    }
+
+    fn from_pool(device: &Arc<Device>, len: usize, capacity: usize, location: Location) -> Result<Self> {
         let charge = Charge::new(capacity)?;
         let class = Some((location, capacity));
         let mut pool = device.buffer_pool.lock();

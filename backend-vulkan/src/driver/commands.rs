@@ -279,7 +279,7 @@ impl Fence {
     pub(crate) unsafe fn start_separately(
         &mut self,
         mut first: Option<&Commands>,
-        submissions: &[&Commands],
+        submissions: &[Commands],
         last: Option<&Commands>,
         has_event: bool,
     ) -> Result<Option<Event>> {
@@ -287,9 +287,9 @@ impl Fence {
         // SAFETY: the caller vouches for the commands, and a fence signals after all earlier submissions too.
         unsafe {
             for submission in early {
-                self.submit(first.take().into_iter().chain([*submission]))?;
+                self.submit(first.take().into_iter().chain([submission]))?;
             }
-            self.start(first.into_iter().chain(late.iter().copied()).chain(last), has_event)
+            self.start(first.into_iter().chain(late).chain(last), has_event)
         }
     }
 }

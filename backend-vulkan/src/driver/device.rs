@@ -123,7 +123,11 @@ impl Handles {
         let queues = [vk::DeviceQueueCreateInfo::default()
             .queue_family_index(adapter.queue_family)
             .queue_priorities(priorities)];
-        let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
+        let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+            .compute_full_subgroups(true)
+            .subgroup_size_control(has.sets_subgroup_size);
+        let mut statistics =
+            vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
         let mut bf16 = super::bfloat16::Features::new(true);
@@ -148,6 +152,10 @@ impl Handles {
         if cooperative_matrix && has.bfloat16 {
             extensions.push(super::bfloat16::NAME.as_ptr());
             info = info.push_next(&mut bf16);
+        }
+        if has.statistics {
+            extensions.push(ash::khr::pipeline_executable_properties::NAME.as_ptr());
+            info = info.push_next(&mut statistics);
         }
         if has.host_import {
             extensions.push(ash::ext::external_memory_host::NAME.as_ptr());

@@ -100,6 +100,14 @@ interposers! {
     c"vkWaitForFences" (a: Word, b: u32, c: Word, d: u32, e: u64) true,
 }
 
+/// The kernel that the driver is to get in place of `code`.
+pub(crate) fn miscompiled(adapter: &Adapter, mut code: Vec<u32>) -> crate::error::Result<Vec<u32>> {
+    if let Some(miscompile) = adapter.miscompile {
+        miscompile(&mut code)?;
+    }
+    Ok(code)
+}
+
 /// The device as it is, unless [`FaultInjector::open`] is opening it.
 pub(super) fn wrap(adapter: &Adapter, device: ash::Device) -> ash::Device {
     if !WRAPS.get() {

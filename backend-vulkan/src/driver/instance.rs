@@ -36,8 +36,7 @@ impl Instance {
     }
 
     fn new(validates: bool) -> Result<Self> {
-        // SAFETY: this loads the system's Vulkan loader, which has no demands on its caller.
-        let entry = unsafe { ash::Entry::load() }.map_err(|e| Error::NoDriver(e.to_string()))?;
+        let entry = super::loader::load()?;
         let application = vk::ApplicationInfo::default().engine_name(c"ferrule").api_version(vk::API_VERSION_1_2);
         let layers = [VALIDATION_LAYER.as_ptr()];
         let mut extensions = Vec::new();

@@ -12,9 +12,11 @@ mod device;
 #[cfg(test)]
 pub(crate) mod faulty;
 mod instance;
+mod loader;
 mod pipeline;
 mod queue;
 mod shared_memory;
+mod statistics;
 
 pub(crate) use adapter::{Adapter, Features, Fragment, Limits};
 pub(crate) use buffer::{Buffer, Location, Region};

@@ -12,7 +12,7 @@ use crate::error::Result;
 pub(crate) const MAX_ARGUMENT_BYTES: usize = 16384;
 
 pub(crate) struct Pipeline {
-    device: Arc<Device>,
+    pub(super) device: Arc<Device>,
     pub(super) raw: vk::Pipeline,
 }
 
@@ -22,11 +22,12 @@ impl Pipeline {
     /// # Safety
     /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `cached` is empty, or
     /// is what this function gave on this device and driver. `full_subgroups` needs that feature, and workgroups of a
-    /// multiple of the subgroup's size.
+    /// multiple of the subgroup's size. `keeps_statistics` needs the feature `statistics`.
     pub(crate) unsafe fn new(
         device: &Arc<Device>,
         spirv: &[u32],
         full_subgroups: bool,
+        keeps_statistics: bool,
         cached: &[u8],
     ) -> Result<(Self, Option<Vec<u8>>)> {
         let api = &device.raw;
@@ -37,12 +38,19 @@ impl Pipeline {
             let cache =
                 api.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(cached), None).ok();
             let mut stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
+            let mut size = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
+                .required_subgroup_size(device.adapter.limits.subgroup as u32);
             if full_subgroups {
                 stage.flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
+                if device.adapter.features.sets_subgroup_size {
+                    stage = stage.push_next(&mut size);
+                }
             }
-            let info = vk::ComputePipelineCreateInfo::default()
-                .flags(vk::PipelineCreateFlags::DISPATCH_BASE)
-                .stage(stage.module(module).name(c"main"));
+            let mut flags = vk::PipelineCreateFlags::DISPATCH_BASE;
+            if keeps_statistics {
+                flags |= vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR;
+            }
+            let info = vk::ComputePipelineCreateInfo::default().flags(flags).stage(stage.module(module).name(c"main"));
             let created =
                 api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
             let to_cache = match cache {

@@ -14,8 +14,8 @@ use crate::access::{Divisor, Fused, snapshot};
 use crate::driver::Limits;
 use crate::shader::{Kernel, argument, workgroup};
 
-/// The vectors of values that a thread holds.
-const VALUES_PER_THREAD: usize = 16;
+/// The most vectors of a head.
+const MAX_HEAD_VECTORS: usize = 32;
 
 /// The most queries that share a workgroup's loads.
 const MAX_ROWS: usize = 4;
@@ -28,6 +28,8 @@ pub(crate) struct DecodeTile {
     /// The head size in vectors: of queries and keys, and of values.
     qk_vectors: usize,
     v_vectors: usize,
+    /// The vectors of values that a thread holds. It has about as many of keys.
+    values: usize,
     /// The queries of a workgroup.
     pub(crate) rows: usize,
 }
@@ -37,8 +39,9 @@ impl DecodeTile {
     pub(crate) fn new(head_sizes: [usize; 2], limits: &Limits) -> Option<Self> {
         let threads = limits.workgroup_threads.min(256);
         let [qk_vectors, v_vectors] = head_sizes.map(|size| size / 4);
-        let tile = Self { threads, subgroups: threads / limits.subgroup, qk_vectors, v_vectors, rows: 1 };
-        if qk_vectors.max(v_vectors) > 2 * VALUES_PER_THREAD || !threads.is_multiple_of(limits.subgroup) {
+        let values = if limits.is_lean() { 4 } else { 16 };
+        let tile = Self { threads, subgroups: threads / limits.subgroup, qk_vectors, v_vectors, values, rows: 1 };
+        if qk_vectors.max(v_vectors) > MAX_HEAD_VECTORS || !threads.is_multiple_of(limits.subgroup) {
             return None;
         }
         let shared_bytes = 4 * (tile.products() + 5 * threads + tile.subgroups);
@@ -57,7 +60,7 @@ impl DecodeTile {
 
     /// The threads that share each vector of the result.
     fn slices(self) -> usize {
-        (self.threads / self.v_vectors).min(self.threads / VALUES_PER_THREAD)
+        (self.threads / self.v_vectors).min(self.threads / self.values)
     }
 
     /// The partial dot products of a step in shared memory. Keys have an odd pitch, to avoid bank conflicts.
@@ -67,7 +70,7 @@ impl DecodeTile {
 
     /// The keys of a step.
     pub(crate) fn step(self) -> usize {
-        self.slices() * VALUES_PER_THREAD
+        self.slices() * self.values
     }
 }
 
@@ -163,7 +166,7 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
         }
         for start in range_stepped(coords.start, coords.end, comptime![tile.step()]) {
             let mut keys = Array::<Float4>::new(comptime![tile.keys_per_thread()]);
-            let mut values = Array::<Float4>::new(VALUES_PER_THREAD);
+            let mut values = Array::<Float4>::new(tile.values);
             #[unroll]
             for i in 0..comptime![tile.keys_per_thread()] {
                 let (key, vector) = key_vector(i, tile);
@@ -172,7 +175,7 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
                 keys[i] = this.keys.memory.read::<Float4>(at + 4 * vector);
             }
             #[unroll]
-            for i in 0..VALUES_PER_THREAD {
+            for i in 0..tile.values {
                 let key = min(start + slice + comptime![i * slices], coords.end - 1);
                 let at = this.values.start(key_row(&this.slots, coords.group, key, this.kv_len));
                 values[i] = this.values.memory.read::<Float4>(at + 4 * (tid % tile.v_vectors));
@@ -198,7 +201,7 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
                 totals[row] *= rescale;
                 sums[row] *= Float4::new(rescale);
                 #[unroll]
-                for i in 0..VALUES_PER_THREAD {
+                for i in 0..tile.values {
                     let key = slice + comptime![i * slices];
                     let weight = softmax_weight(scores[key], row_max[row]);
                     totals[row] += weight;

@@ -13,7 +13,7 @@ use super::Float4;
 use super::flash_tile::FlashTile;
 use crate::access::{Axes, Divisor, Fused, Memory, Strides, snapshot};
 use crate::scalar::divide;
-use crate::shader::{Kernel, THREADS, argument, workgroup};
+use crate::shader::{Kernel, argument, workgroup};
 
 /// How a row's sums become the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,6 +127,10 @@ argument! {
 
 impl Kernel for FlashAttention {
     const NAME: &'static str = "flash_attention";
+
+    fn threads(&self) -> usize {
+        self.tile.threads
+    }
     const ROLLED: bool = true;
 
     fn expand(scope: &Scope, this: &FlashAttentionExpand) {
@@ -212,11 +216,12 @@ fn main_loop(
 ) {
     let height = comptime![tile.height()];
     let step = comptime![tile.step()];
-    let queries = comptime![(height, tile.qk_vectors)];
-    let keys = comptime![(step, tile.qk_vectors)];
-    let values = comptime![(step, tile.v_vectors)];
-    let mut fetched =
-        Array::<Float4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
+    let queries = comptime![(height, tile.qk_vectors, tile.threads)];
+    let keys = comptime![(step, tile.qk_vectors, tile.threads)];
+    let values = comptime![(step, tile.v_vectors, tile.threads)];
+    let mut fetched = Array::<Float4>::new(comptime![
+        (height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(tile.threads)
+    ]);
     fetch(
         &this.queries,
         &ComptimeOption::new_None(),
@@ -247,7 +252,7 @@ fn main_loop(
     }
 }
 
-/// Loads this thread's part of a `block` of rows × vectors that starts at row `start` of a group's `len`. Rows from `end`
+/// Loads this thread's part of a `block` (rows, vectors and threads) that starts at row `start` of a group's `len`. Rows from `end`
 /// on are zero.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "queries, keys and values differ in each")]
@@ -259,12 +264,12 @@ fn fetch(
     start: usize,
     end: usize,
     fetched: &mut Array<Float4>,
-    #[comptime] block: (usize, usize),
+    #[comptime] block: (usize, usize, usize),
 ) {
-    let (rows, vectors) = comptime![block];
+    let (rows, vectors, threads) = comptime![block];
     #[unroll]
-    for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
-        let item = UNIT_POS as usize + comptime![i * THREADS];
+    for i in 0..comptime![(rows * vectors).div_ceil(threads)] {
+        let item = UNIT_POS as usize + comptime![i * threads];
         fetched[i] = Float4::new(0.0);
         if start + item / vectors < end {
             fetched[i] = source
@@ -279,17 +284,18 @@ fn fetch(
 fn store_shared(
     shared: &mut Shared<[Float4]>,
     fetched: &Array<Float4>,
-    #[comptime] block: (usize, usize),
+    #[comptime] block: (usize, usize, usize),
     #[comptime] interleave: usize,
     #[comptime] place: (usize, usize),
 ) {
     let rows = comptime![block.0];
     let vectors = comptime![block.1];
+    let threads = comptime![block.2];
     let start = comptime![place.0];
     let pitch = comptime![place.1];
     #[unroll]
-    for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
-        let item = UNIT_POS as usize + comptime![i * THREADS];
+    for i in 0..comptime![(rows * vectors).div_ceil(threads)] {
+        let item = UNIT_POS as usize + comptime![i * threads];
         if item < comptime![rows * vectors] {
             let row = item / vectors % interleave * comptime![rows / interleave] + item / vectors / interleave;
             shared[row * pitch + item % vectors + start] = fetched[i];

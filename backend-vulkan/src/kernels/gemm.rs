@@ -214,33 +214,52 @@ fn multiply(
     let width = comptime![tile.width()];
     let left_start = coords.slice * comptime![k_vectors * pitch] + coords.row;
     let right_start = comptime![tile.right_at()] + coords.slice * comptime![4 * k_vectors * width] + coords.vector;
-    #[unroll(unroll)]
-    for k_vector in 0..k_vectors {
-        let left_at = left_start + k_vector * pitch;
-        let right_at = right_start + k_vector * comptime![4 * width];
+    let lane_pitch = comptime![tile.k_vectors() * pitch];
+    if comptime![tile.is_rolled] {
+        for k in 0..comptime![4 * k_vectors] {
+            let left_at = left_start + k / 4 * pitch + k % 4 * lane_pitch;
+            add_terms(shared, left_at, right_start + k * width, comptime![(0, 0)], sums, tile);
+        }
+    } else {
+        #[unroll(unroll)]
+        for k_vector in 0..k_vectors {
+            let left_at = left_start + k_vector * pitch;
+            let right_at = right_start + k_vector * comptime![4 * width];
+            #[unroll]
+            for lane in 0..4usize {
+                add_terms(shared, left_at, right_at, comptime![(lane * lane_pitch, lane * width)], sums, tile);
+            }
+        }
+    }
+}
+
+/// Adds one term to each sum. The operands lie `offsets` beyond `left_at` and `right_at`.
+#[cube]
+fn add_terms(
+    shared: &Shared<[Vec4]>,
+    left_at: usize,
+    right_at: usize,
+    #[comptime] offsets: (usize, usize),
+    sums: &mut Array<Vec4>,
+    #[comptime] tile: GemmTile,
+) {
+    let mut left = Sequence::<Vec4>::new();
+    #[unroll]
+    for i in 0..comptime![tile.rows / 4] {
+        left.push(snapshot::<Vec4>(shared[left_at + comptime![offsets.0 + i * tile.threads_y]]));
+    }
+    let mut right = Sequence::<Vec4>::new();
+    #[unroll]
+    for j in 0..tile.vectors {
+        right.push(snapshot::<Vec4>(shared[right_at + comptime![offsets.1 + j * tile.threads_x]]));
+    }
+    #[unroll]
+    for i in 0..tile.rows {
+        let factor = Vec4::new(left[comptime![i / 4]].extract(comptime![i % 4]));
         #[unroll]
-        for lane in 0..4usize {
-            let mut left = Sequence::<Vec4>::new();
-            #[unroll]
-            for i in 0..comptime![tile.rows / 4] {
-                left.push(snapshot::<Vec4>(
-                    shared[left_at + comptime![lane * tile.k_vectors() * pitch + i * tile.threads_y]],
-                ));
-            }
-            let mut right = Sequence::<Vec4>::new();
-            #[unroll]
-            for j in 0..tile.vectors {
-                right.push(snapshot::<Vec4>(shared[right_at + comptime![lane * width + j * tile.threads_x]]));
-            }
-            #[unroll]
-            for i in 0..tile.rows {
-                let factor = Vec4::new(left[comptime![i / 4]].extract(comptime![i % 4]));
-                #[unroll]
-                for j in 0..tile.vectors {
-                    let at = comptime![i * tile.vectors + j];
-                    sums[at] = fma(factor, right[j], sums[at]);
-                }
-            }
+        for j in 0..tile.vectors {
+            let at = comptime![i * tile.vectors + j];
+            sums[at] = fma(factor, right[j], sums[at]);
         }
     }
 }

@@ -17,6 +17,9 @@ pub(crate) struct GemmTile {
     pub(crate) vectors: usize,
     /// The length of K in one step.
     pub(crate) k: usize,
+    /// Whether a step is a loop with one term of each sum in an iteration. Intel's compiler then updates the sums in place.
+    /// In longer straight-line code it keeps two copies of them.
+    pub(crate) is_rolled: bool,
 }
 
 /// From most reuse to least. The small tiles take long steps along K, so that a step's arithmetic still hides the
@@ -32,9 +35,26 @@ pub(crate) const GEMM_TILES: &[GemmTile] = &[
     GemmTile::new([2, 8, 8], [4, 1], 64),  // 8 × 32
 ];
 
+/// For [few registers](Limits::is_lean): a thread has at most 32 sums, and fetches less in a step.
+const LEAN_TILES: &[GemmTile] = &[
+    GemmTile::new([16, 16, 1], [8, 1], 16), // 128 × 64
+    GemmTile::new([8, 16, 1], [8, 1], 16),  // 64 × 64
+    GemmTile::new([32, 4, 1], [4, 1], 16),  // 128 × 16
+    GemmTile::new([4, 8, 4], [8, 1], 32),   // 32 × 32
+    GemmTile::new([2, 8, 8], [8, 1], 32),   // 16 × 32
+    GemmTile::new([2, 8, 8], [4, 1], 64),   // 8 × 32
+];
+
 impl GemmTile {
     const fn new([threads_y, threads_x, slices]: [usize; 3], [rows, vectors]: [usize; 2], k: usize) -> Self {
-        Self { threads_y, threads_x, slices, rows, vectors, k }
+        Self { threads_y, threads_x, slices, rows, vectors, k, is_rolled: false }
+    }
+
+    /// Those of the `usual` tiles that fit a device, or of the lean ones if it has few registers.
+    pub(crate) fn all(usual: &[Self], limits: &Limits) -> Vec<Self> {
+        let is_rolled = limits.is_lean();
+        let tiles = if limits.is_lean() { LEAN_TILES } else { usual };
+        tiles.iter().map(|&tile| Self { is_rolled, ..tile }).filter(|tile| tile.fits(limits)).collect()
     }
 
     pub(crate) const fn threads(self) -> usize {

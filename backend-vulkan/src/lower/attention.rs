@@ -12,7 +12,7 @@ use crate::kernels::decode_attention::{DecodeAttention, DecodeTile};
 use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, KeyBounds, KeySlots};
 use crate::kernels::flash_decoding::SplitKvReduce;
 use crate::kernels::flash_tile::FlashTile;
-use crate::shader::Launch;
+use crate::shader::{Launch, THREADS};
 
 /// The most workgroups that share the keys of one query.
 const MAX_KV_SPLITS: usize = 64;
@@ -63,7 +63,7 @@ impl AttentionProblem {
         let scoring = tile.qk_vectors;
         let mixing = tile.threads_x * tile.vectors();
         let step = (scoring + mixing) * (21 * tile.rows + 20) + 250 * tile.rows + 8 * tile.step() * tile.pitch() / 16;
-        (self.workgroups(tile).div_ceil(cores) * step).max(step + 1500) / tile.step()
+        (self.workgroups(tile).div_ceil(cores) * step * tile.threads / THREADS).max(step + 1500) / tile.step()
     }
 }
 
@@ -198,7 +198,8 @@ impl Lowering<'_> {
         let best = (tiles[0], is_worth_splitting(tiles[0]));
         let others = || tiles.iter().flat_map(|&tile| [(tile, false), (tile, true)]).collect();
         let name = |&(tile, is_split): &(FlashTile, bool)| {
-            format!("{}x{}{}", tile.height(), tile.step(), if is_split { " split-KV" } else { "" })
+            let threads = if tile.threads == THREADS { String::new() } else { format!(" flash {}", tile.threads) };
+            format!("{}x{}{threads}{}", tile.height(), tile.step(), if is_split { " split-KV" } else { "" })
         };
         let (tile, is_split) = self.chooser.pick(best, others, name);
 

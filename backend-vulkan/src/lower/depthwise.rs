@@ -26,7 +26,9 @@ impl Lowering<'_> {
         let threads = |run: usize| images * height * width.div_ceil(run) * channels / 4;
         let suits = |&run: &usize| {
             let fills_device = threads(run) >= THREADS_PER_CORE * self.limits.cores;
-            (run == 1 || (fills_device && run <= width)) && (run - 1) * x.step + x.taps <= MAX_ROW_PIXELS
+            let has_registers = run <= 2 || !self.limits.is_lean();
+            (run == 1 || (fills_device && has_registers && run <= width))
+                && (run - 1) * x.step + x.taps <= MAX_ROW_PIXELS
         };
         let has_vectors = image.has_vectors_along(3) && common_width(channels, &[output]) == 4;
         let Some(run) = [4, 2, 1].into_iter().find(suits).filter(|_| has_vectors && x.dilation == 1) else {

@@ -147,7 +147,9 @@ impl BatchedGemm {
         let sums = self.sums;
         let is_even_k = k > 0 && k.is_multiple_of(tile_config.sizes()[2]);
         match tile_config {
-            TileConfig::Simt(tile) => Launch::new(Gemm { args, sums, tile, is_even_k, unroll }, workgroups),
+            TileConfig::Simt(tile) => {
+                Launch::new(Gemm { args, sums, tile, is_even_k, unroll }, workgroups).rolled(tile.is_rolled)
+            }
             TileConfig::Coopmat(tile) => {
                 let panels = self.panels.clone().map_or(ComptimeOption::None, ComptimeOption::Some);
                 Launch::new(CoopmatGemm { args, panels, sums, tile, is_even_k }, workgroups)

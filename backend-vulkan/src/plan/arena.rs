@@ -1,7 +1,8 @@
 //! The layout of a plan's arena.
 //!
-//! The schedule's memory plan places the intermediate values in one buffer. The temporaries of each step, such as the
-//! partial sums of split-K, go into the gaps that those values leave during that step.
+//! The schedule's memory plan places the intermediate values in one buffer. If that would be larger than a
+//! [block](super::blocks), they are placed again, by first fit. The temporaries of each step, such as the partial sums of
+//! split-K, go into the gaps that those values leave during that step.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,8 +10,10 @@ use std::ops::Range;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
 
+use super::blocks::cover;
 use super::templates::{StepTemplate, StepTemplates, is_port};
 use crate::context::Failure;
+use crate::driver::Buffer;
 use crate::executable::CompiledGraph;
 
 /// A cache line on every GPU.
@@ -21,7 +24,10 @@ const SLACK_DIVISOR: usize = 4;
 
 /// The offsets of the schedule's buffers. They hold for some sizes, and for all sizes that need no larger buffers.
 pub(super) struct ArenaLayout {
-    plan: MemoryPlan,
+    ranges: Vec<Range<usize>>,
+    block_bytes: usize,
+    /// The bytes of each block that values take. There is at least one.
+    blocks: Vec<usize>,
     /// The steps in which each buffer is first and last touched.
     lifetimes: Vec<[usize; 2]>,
 }
@@ -43,17 +49,45 @@ impl ArenaLayout {
                 lifetimes[buffer] = [lifetimes[buffer][0].min(number), number];
             }
         }
-        Ok(Self { plan: MemoryPlan::with_capacity(&compiled.schedule, sizes, capacity, ALIGNMENT)?, lifetimes })
+        let plan = MemoryPlan::with_capacity(&compiled.schedule, sizes, capacity, ALIGNMENT)?;
+        let device = &compiled.context.device;
+        let ranges = (0..lifetimes.len()).map(|buffer| plan.range(buffer)).collect();
+        let block_bytes = Buffer::max_len(device);
+        let mut layout = Self { ranges, block_bytes, blocks: vec![plan.arena_bytes()], lifetimes };
+        if plan.arena_bytes() > block_bytes {
+            Buffer::check_total(device, plan.arena_bytes())?;
+            layout.place_in_blocks(compiled)?;
+        }
+        Ok(layout)
+    }
+
+    fn place_in_blocks(&mut self, compiled: &CompiledGraph) -> Result<(), Failure> {
+        self.blocks = vec![0];
+        let mut taken = BTreeMap::new();
+        for (number, step) in compiled.steps.iter().enumerate() {
+            let scratch: Vec<usize> =
+                step.buffers.iter().copied().filter(|&own| self.is_placed(compiled, own)).collect();
+            for &buffer in scratch.iter().filter(|&&buffer| self.lifetimes[buffer][0] == number) {
+                let bytes = self.ranges[buffer].len();
+                Buffer::check_len(&compiled.context.device, bytes)?;
+                self.ranges[buffer] = take_lowest_gap(&mut taken, bytes, self.block_bytes);
+                cover(&mut self.blocks, &self.ranges[buffer], self.block_bytes);
+            }
+            for &buffer in scratch.iter().filter(|&&buffer| self.lifetimes[buffer][1] == number) {
+                taken.remove(&self.ranges[buffer].start);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a buffer takes any of the arena.
+    fn is_placed(&self, compiled: &CompiledGraph, buffer: usize) -> bool {
+        matches!(compiled.schedule.buffers[buffer].storage, Storage::Scratch) && !self.ranges[buffer].is_empty()
     }
 
     /// The range of the arena that a scratch buffer takes. For any other buffer, `0..capacity`.
     pub(super) fn range(&self, buffer: usize) -> Range<usize> {
-        self.plan.range(buffer)
-    }
-
-    /// Without temporaries.
-    pub(super) fn arena_bytes(&self) -> usize {
-        self.plan.arena_bytes()
+        self.ranges[buffer].clone()
     }
 
     pub(super) fn fits(&self, compiled: &CompiledGraph, templates: &StepTemplates) -> bool {
@@ -62,24 +96,27 @@ impl ArenaLayout {
         })
     }
 
-    /// The bytes of the arena that each temporary of each step takes, and the size of the arena.
+    /// The bytes of the arena that each temporary of each step takes, and the size of each block.
     pub(super) fn temporaries(
         &self,
         compiled: &CompiledGraph,
         templates: &StepTemplates,
-    ) -> (Vec<Vec<Range<usize>>>, usize) {
+    ) -> (Vec<Vec<Range<usize>>>, Vec<usize>) {
         let mut templates = templates.of_steps(compiled);
         let mut all = Vec::new();
         self.for_each_step(compiled, |taken| {
             let wanted = templates.next().into_iter().flat_map(|template| &template.temporaries);
-            let own: Vec<_> = wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))).collect();
+            let own: Vec<_> = wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1), self.block_bytes)).collect();
             for range in &own {
                 taken.remove(&range.start);
             }
             all.push(own);
         });
-        let end = all.iter().flatten().map(|range| range.end).fold(self.arena_bytes(), usize::max);
-        (all, end)
+        let mut blocks = self.blocks.clone();
+        for range in all.iter().flatten() {
+            cover(&mut blocks, range, self.block_bytes);
+        }
+        (all, blocks)
     }
 
     /// For each template, the most bytes that a temporary may have in all of its steps.
@@ -88,13 +125,17 @@ impl ArenaLayout {
         let live = self.live_bytes(compiled);
         let allowed = ports
             .fold(live.saturating_add(live / SLACK_DIVISOR), |left, port| left.saturating_sub(self.range(port).len()));
-        let end = allowed.max(self.arena_bytes());
+        let last = self.blocks.len() - 1;
+        let end = allowed.max(last * self.block_bytes + self.blocks[last]);
+        // The gap at the end of a block has no memory yet.
+        let most = if last == 0 { self.block_bytes } else { self.block_bytes.min(live / SLACK_DIVISOR) };
         let mut steps = compiled.steps.iter();
         let mut workspace_limits = Vec::<usize>::new();
         self.for_each_step(compiled, |taken| {
             let gaps = [&0].into_iter().chain(taken.values()).zip(taken.keys().chain([&end]));
             let largest_gap =
                 gaps.map(|(from, to)| (to - from).saturating_sub(from.wrapping_neg() % ALIGNMENT)).max().unwrap_or(0);
+            let largest_gap = largest_gap.min(most);
             match steps.next().and_then(|step| workspace_limits.get_mut(step.template)) {
                 Some(least) => *least = largest_gap.min(*least),
                 None => workspace_limits.push(largest_gap),
@@ -105,9 +146,7 @@ impl ArenaLayout {
 
     /// Calls `visit` for each step, with the start and the end of each value that is live in the arena.
     fn for_each_step(&self, compiled: &CompiledGraph, mut visit: impl FnMut(&mut BTreeMap<usize, usize>)) {
-        let is_scratch = |&&buffer: &&usize| {
-            matches!(compiled.schedule.buffers[buffer].storage, Storage::Scratch) && !self.range(buffer).is_empty()
-        };
+        let is_scratch = |&&buffer: &&usize| self.is_placed(compiled, buffer);
         let mut taken = BTreeMap::new();
         for (number, step) in compiled.steps.iter().enumerate() {
             let scratch = || step.buffers.iter().filter(is_scratch);
@@ -143,14 +182,17 @@ impl ArenaLayout {
     }
 }
 
-/// `taken` has the start and the end of ranges that do not overlap.
-fn take_lowest_gap(taken: &mut BTreeMap<usize, usize>, bytes: usize) -> Range<usize> {
+/// `taken` has the start and the end of ranges that do not overlap. The new one lies within a block, or else starts one.
+fn take_lowest_gap(taken: &mut BTreeMap<usize, usize>, bytes: usize, block_bytes: usize) -> Range<usize> {
     let mut start = 0usize;
     for (&from, &to) in &*taken {
         if start.saturating_add(bytes) <= from {
             break;
         }
-        start = to.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+        start = start.max(to.next_multiple_of(ALIGNMENT));
+        if bytes > block_bytes - start % block_bytes {
+            start = start.next_multiple_of(block_bytes);
+        }
     }
     taken.insert(start, start.saturating_add(bytes));
     start..start.saturating_add(bytes)

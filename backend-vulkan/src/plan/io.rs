@@ -28,17 +28,24 @@ const MAX_REUSED_BYTES: usize = 64 << 10;
 /// The pieces in which a large input is staged. The device fetches each as soon as it is there.
 const PIECE_BYTES: usize = 2 << 20;
 
+/// Where a port gets its buffers.
+pub(super) type Allocate = fn(&Arc<Device>, usize, Location) -> Result<Buffer, Error>;
+
 /// The buffer in `slot`, made if there is none yet.
-fn device_buffer(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Result<Arc<Buffer>, Error> {
+fn device_buffer(
+    slot: &mut Option<Arc<Buffer>>,
+    make: impl FnOnce() -> Result<Buffer, Error>,
+) -> Result<Arc<Buffer>, Error> {
     let buffer = match slot.take() {
         Some(buffer) => buffer,
-        None => Arc::new(Buffer::pooled(device, bytes, Location::Device)?),
+        None => Arc::new(make()?),
     };
     Ok(slot.insert(buffer).clone())
 }
 
 pub(super) struct Input {
     pub(super) bytes: usize,
+    allocate: Allocate,
     device_buffer: Option<Arc<Buffer>>,
     /// Made when the first tensor comes from the host, unless that can write to the device's memory.
     staging: Option<Staging>,
@@ -80,9 +87,17 @@ impl InputBinding {
 }
 
 impl Input {
-    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self, Failure> {
+    pub(super) fn new(device: &Device, bytes: usize, allocate: Allocate) -> Result<Self, Failure> {
         Buffer::check_len(device, bytes)?;
-        Ok(Self { bytes, device_buffer: None, staging: None })
+        Ok(Self { bytes, allocate, device_buffer: None, staging: None })
+    }
+
+    /// Lets go of its buffers, unless they are small. No run may be using them.
+    pub(super) fn release(&mut self) {
+        if self.bytes > MAX_REUSED_BYTES {
+            self.device_buffer = None;
+            self.staging = None;
+        }
     }
 
     pub(super) fn device_bytes(&self) -> usize {
@@ -99,13 +114,9 @@ impl Input {
         }
         if let Some(sent) = data.downcast::<SentTensor>().filter(|sent| sent.incoming.is_on(device)) {
             self.check(sent.len())?;
-            let buffer = match self.device_buffer {
-                // A later run may write a host tensor to the same buffer.
-                None if device.adapter.features.mapping => {
-                    self.device_buffer.insert(Arc::new(Buffer::pooled(device, self.bytes, Location::Mapped)?)).clone()
-                }
-                _ => device_buffer(&mut self.device_buffer, device, self.bytes)?,
-            };
+            // A later run may write a host tensor to the same buffer.
+            let location = if device.adapter.features.mapping { Location::Mapped } else { Location::Device };
+            let buffer = device_buffer(&mut self.device_buffer, || (self.allocate)(device, self.bytes, location))?;
             return Ok(InputBinding { sent: Some(data.clone()), ..InputBinding::on_device(buffer) });
         }
         let tensor = data.to_host()?;
@@ -113,15 +124,15 @@ impl Input {
         if device.adapter.features.mapping {
             let mut buffer = match self.device_buffer.take().and_then(Arc::into_inner) {
                 Some(idle) => idle,
-                None => Buffer::pooled(device, self.bytes, Location::Mapped)?,
+                None => (self.allocate)(device, self.bytes, Location::Mapped)?,
             };
             copy(tensor.bytes(), buffer.bytes_mut())?;
             let buffer = self.device_buffer.insert(Arc::new(buffer)).clone();
             return Ok(InputBinding { host: Some(tensor), ..InputBinding::on_device(buffer) });
         }
-        let buffer = device_buffer(&mut self.device_buffer, device, self.bytes)?;
+        let buffer = device_buffer(&mut self.device_buffer, || (self.allocate)(device, self.bytes, Location::Device))?;
         if self.staging.is_none() {
-            self.staging = Some(Staging::new(device, &buffer)?);
+            self.staging = Some(Staging::new(device, &buffer, self.allocate)?);
         }
         Ok(InputBinding { host: Some(tensor), ..InputBinding::on_device(buffer) })
     }
@@ -171,8 +182,8 @@ impl Input {
 }
 
 impl Staging {
-    fn new(device: &Arc<Device>, target: &Buffer) -> Result<Self, Error> {
-        let buffer = Buffer::pooled(device, target.len(), Location::Host)?;
+    fn new(device: &Arc<Device>, target: &Buffer, allocate: Allocate) -> Result<Self, Error> {
+        let buffer = allocate(device, target.len(), Location::Host)?;
         let mut pieces = Vec::new();
         if target.len() > PIECE_BYTES {
             for start in (0..target.len()).step_by(PIECE_BYTES) {
@@ -188,6 +199,7 @@ impl Staging {
 
 pub(super) struct Output {
     pub(super) bytes: usize,
+    allocate: Allocate,
     pub(super) dtype: DType,
     pub(super) shape: Shape,
     device_buffer: Option<Arc<Buffer>>,
@@ -215,10 +227,18 @@ impl OutputBinding {
 }
 
 impl Output {
-    pub(super) fn new(device: &Device, dtype: DType, shape: Shape) -> Result<Self, Failure> {
+    pub(super) fn new(device: &Device, dtype: DType, shape: Shape, allocate: Allocate) -> Result<Self, Failure> {
         let bytes = Tensor::bytes_needed(dtype, &shape)?;
         Buffer::check_len(device, bytes)?;
-        Ok(Self { bytes, dtype, shape, device_buffer: None, kept: None, staging: Vec::new() })
+        Ok(Self { bytes, allocate, dtype, shape, device_buffer: None, kept: None, staging: Vec::new() })
+    }
+
+    /// Lets go of its buffers, unless they are small. No run may be using them.
+    pub(super) fn release(&mut self) {
+        if self.bytes > MAX_REUSED_BYTES {
+            self.device_buffer = None;
+            self.staging.clear();
+        }
     }
 
     pub(super) fn device_bytes(&self) -> usize {
@@ -227,7 +247,7 @@ impl Output {
 
     /// Binds the output to memory that nothing else refers to. With `keep`, it stays on the device.
     pub(super) fn binding(&mut self, device: &Arc<Device>, keep: bool) -> Result<OutputBinding, Error> {
-        let new = |location| Buffer::pooled(device, self.bytes, location).map(Arc::new);
+        let new = |location| (self.allocate)(device, self.bytes, location).map(Arc::new);
         if keep {
             let unshared = self.kept.take().and_then(Arc::into_inner).map(Arc::new);
             let buffer = unshared.map_or_else(|| new(Location::Device), Ok)?;
@@ -241,7 +261,7 @@ impl Output {
             self.staging.push(new(Location::Host)?);
         }
         Ok(OutputBinding {
-            buffer: device_buffer(&mut self.device_buffer, device, self.bytes)?,
+            buffer: device_buffer(&mut self.device_buffer, || (self.allocate)(device, self.bytes, Location::Device))?,
             staged: free.or(Some(self.staging.len() - 1)),
         })
     }

@@ -7,6 +7,7 @@
 mod aliases;
 mod arena;
 mod bind;
+mod blocks;
 mod faults;
 mod host_copy;
 mod io;
@@ -27,6 +28,7 @@ use ferrule_runtime::{Call, Data, Passes, Plan, PlanStats};
 
 use self::aliases::Alias;
 use self::arena::ArenaLayout;
+use self::blocks::Arena;
 use self::faults::FaultReports;
 use self::io::{Input, InputBinding, Output, OutputBinding};
 use self::recording::{Addresses, Recording, RecordingKey};
@@ -55,7 +57,7 @@ pub(crate) struct RecordedPlan {
     outputs: Vec<Output>,
     layout: ArenaLayout,
     live_bytes: usize,
-    arena: Arc<Buffer>,
+    arena: Arena,
     faults: FaultReports,
     /// The one that ran last is the last.
     recordings: Vec<Recording>,
@@ -85,12 +87,17 @@ impl Drop for RecordedPlan {
 
 impl Plan for RecordedPlan {
     fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
-        self.execute(call, false).map_err(|failure| self.compiled.context.report(failure))
+        let outputs = self.execute(call, false);
+        self.release_ports();
+        outputs.map_err(|failure| self.compiled.context.report(failure))
     }
 
     fn submit(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
         let is_queued = (0..self.outputs.len()).all(|output| call.keeps(output)) && call.events.is_none();
-        self.execute(call, is_queued).map_err(|failure| self.compiled.context.report(failure))
+        if !is_queued {
+            return self.run(call);
+        }
+        self.execute(call, true).map_err(|failure| self.compiled.context.report(failure))
     }
 
     fn is_done(&self) -> bool {
@@ -100,6 +107,7 @@ impl Plan for RecordedPlan {
     fn wait(&mut self) -> ferrule_runtime::Result<()> {
         let Some(run) = self.in_flight.take() else { return Ok(()) };
         self.fence.wait().map_err(|error| self.compiled.context.report(error))?;
+        self.release_ports();
         self.faults.check(&self.compiled, &self.templates)?;
         self.faults.check_overflows(&self.compiled, tensors(&self.compiled, &self.outputs, &run.outputs))
     }
@@ -134,14 +142,13 @@ impl RecordedPlan {
         let (inputs, outputs) = ports(compiled, sizes)?;
         let device = &compiled.context.device;
         let layout = ArenaLayout::new(compiled, sizes)?;
-        Buffer::check_len(device, layout.arena_bytes())?;
         let templates = StepTemplates::new(compiled, sizes, choices, &layout)?;
         Ok(Self {
             compiled: compiled.clone(),
             sizes: sizes.clone(),
             choices: choices.clone(),
             live_bytes: layout.live_bytes(compiled),
-            arena: compiled.lane.arena(device, layout.temporaries(compiled, &templates).1)?,
+            arena: Arena::new(compiled, &layout.temporaries(compiled, &templates).1)?,
             templates,
             inputs,
             outputs,
@@ -163,16 +170,22 @@ impl RecordedPlan {
         (self.inputs, self.outputs) = ports(compiled, sizes)?;
         self.templates = std::mem::take(&mut self.templates).resized(compiled, sizes, &self.choices)?;
         if !self.layout.fits(compiled, &self.templates) {
-            self.layout = ArenaLayout::with_capacity(compiled, sizes, &sizes.doubled_since(&self.sizes, MIN_GROWTH))?;
-            if Buffer::check_len(&compiled.context.device, self.layout.arena_bytes()).is_err() {
-                self.layout = ArenaLayout::new(compiled, sizes)?;
-            }
+            let roomy = ArenaLayout::with_capacity(compiled, sizes, &sizes.doubled_since(&self.sizes, MIN_GROWTH));
+            self.layout = roomy.or_else(|_| ArenaLayout::new(compiled, sizes))?;
             self.live_bytes = self.layout.live_bytes(compiled);
             self.recordings.clear();
         }
         self.sizes = sizes.clone();
         self.is_resized = true;
         Ok(())
+    }
+
+    /// A lane has many plans, so those give the large buffers of their ports back to the pool after each run.
+    fn release_ports(&mut self) {
+        if self.compiled.lane.is_shared() {
+            self.inputs.iter_mut().for_each(Input::release);
+            self.outputs.iter_mut().for_each(Output::release);
+        }
     }
 
     /// Makes the last recording one for the present sizes and these aliases.
@@ -186,17 +199,13 @@ impl RecordedPlan {
             self.recordings.push(recording);
             return Ok(());
         }
-        let (temporaries, bytes) = self.layout.temporaries(compiled, templates);
-        if bytes > self.arena.len() {
+        let (temporaries, blocks) = self.layout.temporaries(compiled, templates);
+        if !self.arena.holds(&blocks) {
             self.recordings.clear();
-            self.arena = compiled.lane.arena(&compiled.context.device, bytes)?;
+            self.arena = Arena::new(compiled, &blocks)?;
         }
-        let addresses = Addresses {
-            layout: &self.layout,
-            arena: self.arena.region(),
-            temporaries: &temporaries,
-            faults: &self.faults,
-        };
+        let addresses =
+            Addresses { layout: &self.layout, arena: &self.arena, temporaries: &temporaries, faults: &self.faults };
         self.recordings.push(Recording::new(compiled, templates, &addresses, aliases)?);
         self.recordings.drain(..self.recordings.len().saturating_sub(MAX_RECORDINGS));
         Ok(())
@@ -205,6 +214,10 @@ impl RecordedPlan {
     /// Points the kernels at where they are to find each input and leave each output of `call`.
     fn bind_io(&mut self, call: &Call<'_>) -> Result<(Vec<InputBinding>, Vec<OutputBinding>), Failure> {
         self.wait()?;
+        if self.arena.is_outgrown(&self.compiled) {
+            self.recordings.clear();
+            self.arena = Arena::new(&self.compiled, &self.layout.temporaries(&self.compiled, &self.templates).1)?;
+        }
         let (aliases, given) = Alias::all(&self.compiled, call, &self.outputs)?;
         if self.is_resized || self.recordings.last().is_none_or(|recording| recording.aliases != aliases) {
             self.record(aliases.clone())?;
@@ -287,14 +300,10 @@ impl RecordedPlan {
             Some(timing) => (&[][..], &timing.submissions),
             None => (&recording.before_writes[..], &recording.rest),
         };
-        // A queued run overwrites no more than the slots of a cache, which it may do even if it fails.
-        let (checked, unchecked) = if is_queued { (&[][..], before_writes) } else { (before_writes, &[][..]) };
-        let all: Vec<&Commands> = unchecked.iter().chain(rest).collect();
-        let (early, last) = all.split_at(all.len().saturating_sub(MAX_IN_FLIGHT));
-        let checked: Vec<&Commands> = checked.iter().collect();
+        let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
         let mut upload = if uploads { Some(&self.upload) } else { None };
         let lane = compiled.lane.lock();
-        for batch in checked.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
+        for batch in before_writes.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
             // SAFETY: the plan or the bindings hold all that the commands name, the arguments point at it, and binding
             // has checked that operands lie in their buffers. No tensor shares a destination.
             unsafe { self.fence.start_separately(upload.take(), batch, None, false) }?;
@@ -364,13 +373,14 @@ fn regions(inputs: &[InputBinding], outputs: &[OutputBinding]) -> Vec<Region> {
 
 fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<Output>), Failure> {
     let device = &compiled.context.device;
+    let allocate = if compiled.lane.is_shared() { Buffer::recycled } else { Buffer::pooled };
     let mut inputs = Vec::new();
     for (dtype, shape) in &compiled.schedule.inputs {
-        inputs.push(Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?)?);
+        inputs.push(Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?, allocate)?);
     }
     let mut outputs = Vec::new();
     for (dtype, shape) in &compiled.schedule.outputs {
-        outputs.push(Output::new(device, *dtype, sizes.shape(shape)?)?);
+        outputs.push(Output::new(device, *dtype, sizes.shape(shape)?, allocate)?);
     }
     Ok((inputs, outputs))
 }

@@ -8,6 +8,7 @@ use ferrule_runtime::schedule::Storage;
 
 use super::aliases::Alias;
 use super::arena::ArenaLayout;
+use super::blocks::Arena;
 use super::faults::FaultReports;
 use super::repeat::RecordedPasses;
 use super::submissions::{StepWork, Submission, split_into_submissions};
@@ -23,7 +24,7 @@ use crate::shader::Launch;
 /// What gives slots their addresses.
 pub(super) struct Addresses<'a> {
     pub(super) layout: &'a ArenaLayout,
-    pub(super) arena: Region,
+    pub(super) arena: &'a Arena,
     /// Those of each step.
     pub(super) temporaries: &'a [Vec<Range<usize>>],
     pub(super) faults: &'a FaultReports,
@@ -50,7 +51,6 @@ impl Addresses<'_> {
 
     fn of(&self, compiled: &CompiledGraph, aliases: &[Alias], step: usize, slot: Slot) -> Region {
         let CompiledGraph { schedule, weights, steps, .. } = compiled;
-        let in_arena = |range: Range<usize>| self.arena.part(range.start, range.len());
         let buffer = match slot {
             Slot::PackedWeights => {
                 return weights
@@ -61,7 +61,7 @@ impl Addresses<'_> {
             Slot::IndexFault => return self.faults.index(step),
             Slot::LoopLimit => return self.faults.loop_limit(step),
             Slot::Overflow => return self.faults.overflow(step),
-            Slot::Temporary(i) => return in_arena(self.temporaries[step][i].clone()),
+            Slot::Temporary(i) => return self.arena.region(self.temporaries[step][i].clone()),
             Slot::Buffer(i) => steps[step].buffers[i],
         };
         let range = self.layout.range(buffer);
@@ -75,7 +75,7 @@ impl Addresses<'_> {
             Storage::Constant(_) | Storage::Derived(_) => {
                 weights.plain(buffer).expect("a constant that is read as it is has been uploaded")
             }
-            Storage::Scratch => in_arena(range),
+            Storage::Scratch => self.arena.region(range),
         }
     }
 }
@@ -147,10 +147,9 @@ impl Recording {
 
         let may_fail = templates.0.iter().any(|template| template.lookup.is_some());
         let writes = aliases.iter().map(|alias| alias.step).filter(|&step| step < steps.len());
-        let first_write = if may_fail { writes.min().unwrap_or(0) } else { 0 };
-        let split = |range| {
-            split_into_submissions(&steps, range, &device.adapter.limits, |launch| dispatches.workgroups(launch))
-        };
+        let first_write = if may_fail && !compiled.lane.is_shared() { writes.min().unwrap_or(0) } else { 0 };
+        let limits = compiled.context.probes.limits(device);
+        let split = |range| split_into_submissions(&steps, range, limits, |launch| dispatches.workgroups(launch));
         let before_writes = split(0..first_write);
         let rest = split(first_write..steps.len());
         let record = |submission: &Submission| {

@@ -56,7 +56,8 @@ impl RecordedPlan {
 
         let compiled = &self.compiled;
         let recording = self.recordings.last_mut().expect("`bind_io` has recorded");
-        let blocks = runs_per_submission(&recording.steps, &compiled.context.device.adapter.limits) / BLOCK as u64;
+        let blocks = runs_per_submission(&recording.steps, compiled.context.probes.limits(&compiled.context.device))
+            / BLOCK as u64;
         // Beside such long passes, waiting for the host costs nothing.
         if blocks == 0 {
             return Ok(None);
@@ -67,7 +68,7 @@ impl RecordedPlan {
             Some(recorded) if recorded.feeds == passes.feeds => recorded,
             slot => {
                 let temporaries = &self.layout.temporaries(compiled, &self.templates).0;
-                let arena = self.arena.region();
+                let arena = &self.arena;
                 let addresses = Addresses { layout: &self.layout, arena, temporaries, faults: &self.faults };
                 let (launches, _) = addresses.launches(compiled, &self.templates, &recording.aliases);
                 let odd: Vec<_> =

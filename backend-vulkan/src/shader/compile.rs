@@ -35,10 +35,22 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, options: &Options)
         validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
     }
     let generated = started.elapsed();
+    #[cfg(test)]
+    let code = crate::driver::faulty::miscompiled(&device.adapter, code).map_err(|error| failed(error.to_string()))?;
+    let keeps_statistics = options.dump.is_some() && device.adapter.features.statistics;
     let driver_data = cache.get(Kind::Pipelines, &key).unwrap_or_default();
     // SAFETY: the code comes from cubecl's compiler, for types that the device supports. The cache gives only what
     // was put there, intact, under a key that holds the device and the driver.
-    let (pipeline, to_cache) = unsafe { Pipeline::new(device, &code, launch.subgroups, &driver_data) }?;
+    let created = unsafe { Pipeline::new(device, &code, launch.subgroups, keeps_statistics, &driver_data) };
+    let (pipeline, to_cache) = created.map_err(|error| match error {
+        Error::Driver(reason) => failed(format!("the driver answered {reason}")),
+        other => other,
+    })?;
+    if keeps_statistics {
+        // SAFETY: it has been made to keep them.
+        let statistics = unsafe { pipeline.statistics() }?;
+        dump::beside_kernel(options, launch.name, bytemuck::cast_slice(&code), "txt", statistics.as_bytes());
+    }
     device.adapter.instance.check()?;
     if let Some(data) = to_cache {
         cache.put(Kind::Pipelines, &key, &data);

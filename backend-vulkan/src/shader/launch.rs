@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use super::loop_limit::report_loop_limit;
 use super::{Argument, Arguments, overflow};
-use crate::access::{Memory, View};
+use crate::access::{Memory, View, use_wide_products};
 use crate::driver::{Features, Limits, Region};
 use crate::scalar::use_native_f16;
 
@@ -50,6 +50,9 @@ impl<K: Kernel> KernelSource for K {
         let mut builder = KernelBuilder::new(settings.kernel_name("main"));
         if features.float16 {
             use_native_f16(&builder);
+        }
+        if features.metal && features.int64 {
+            use_wide_products(&builder);
         }
         let this = self.declare(&mut builder);
         let overflow = reports.overflow.as_ref().map(|report| report.declare(&mut builder));
@@ -118,6 +121,11 @@ impl Launch {
     /// The same with full subgroups if they are `needed`, for a kernel that uses them only in some variants.
     pub(crate) fn with_subgroups(self, needed: bool) -> Self {
         Self { subgroups: needed, ..self }
+    }
+
+    /// The same for a kernel that is [rolled](Kernel::ROLLED) only in some variants.
+    pub(crate) fn rolled(self, is_rolled: bool) -> Self {
+        Self { is_rolled, ..self }
     }
 
     pub(crate) fn uncached(self) -> Self {

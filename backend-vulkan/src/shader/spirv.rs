@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::driver::Features;
 
+const NAME: u32 = 5;
 const EXT_INST: u32 = 12;
 const MEMORY_MODEL: u32 = 14;
 const ENTRY_POINT: u32 = 15;
@@ -24,6 +25,7 @@ const MEMBER_DECORATE: u32 = 72;
 const FLOAT_ARITHMETIC: [u32; 5] = [127, 129, 131, 133, 136];
 const CONTROL_BARRIER: u32 = 224;
 const LOOP_MERGE: u32 = 246;
+const DECORATE_ID: u32 = 332;
 const TYPE_MATRIX: u32 = 4456;
 const MATRIX_LOAD: u32 = 4457;
 const MATRIX_STORE: u32 = 4458;
@@ -109,21 +111,22 @@ impl Module {
         self.header[ID_BOUND] - 1
     }
 
-    /// cubecl makes the built-ins members of one struct, which the number of a subgroup may not be. Where that is among
-    /// them, this gives each a variable of its own.
+    /// cubecl makes the built-ins members of one struct. The number of a subgroup may not be one, and the translation to
+    /// Metal declares none of them. This gives each a variable of its own.
     pub(super) fn separate_built_ins(&mut self) -> Option<()> {
-        let is_subgroup_id = |o: &[u32]| o[2] == BUILT_IN && SUBGROUP_IDS.contains(&o[3]);
-        let Some(at) = self.position(MEMBER_DECORATE, is_subgroup_id) else { return Some(()) };
+        let Some(at) = self.position(MEMBER_DECORATE, |o| o[2] == BUILT_IN) else { return Some(()) };
+        let has_subgroups =
+            self.position(MEMBER_DECORATE, |o| o[2] == BUILT_IN && SUBGROUP_IDS.contains(&o[3])).is_some();
         let block = self.body[at].operands[0];
         let mut at = self.position(VARIABLE, |o| o[2] == INPUT)?;
         let old = self.body.remove(at).operands[1];
         let types = self.definition(TYPE_STRUCT, block)?.split_off(1);
         let mut variables = Vec::new();
-        for group_lane in types {
+        for member in types {
             let pointer = self.new_id();
             let variable = self.new_id();
             let declarations =
-                [(TYPE_POINTER, vec![pointer, INPUT, group_lane]), (VARIABLE, vec![pointer, variable, INPUT])];
+                [(TYPE_POINTER, vec![pointer, INPUT, member]), (VARIABLE, vec![pointer, variable, INPUT])];
             self.body.splice(at..at, declarations.map(|(opcode, operands)| Instruction { opcode, operands }));
             at += 2;
             variables.push(variable);
@@ -136,11 +139,30 @@ impl Module {
         for chain in self.all(IN_BOUNDS_ACCESS_CHAIN).filter(|o| o[2] == old) {
             chain[2] = variables[*constants.get(&chain.remove(3))? as usize];
         }
+        self.remove_empty_access_chains();
         let interface = self.all(ENTRY_POINT).next()?;
         let at = interface.iter().rposition(|&id| id == old)?;
         interface.splice(at..=at, variables);
-        self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![SUBGROUPS_CAPABILITY] });
+        if has_subgroups {
+            self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![SUBGROUPS_CAPABILITY] });
+        }
         Some(())
+    }
+
+    /// Replaces each access chain without an index by its base. Only loads and other chains take a built-in's address.
+    fn remove_empty_access_chains(&mut self) {
+        let bases: HashMap<u32, u32> =
+            self.all(IN_BOUNDS_ACCESS_CHAIN).filter(|o| o.len() == 3).map(|o| (o[1], o[2])).collect();
+        self.body.retain(|i| match i.opcode {
+            IN_BOUNDS_ACCESS_CHAIN => !bases.contains_key(&i.operands[1]),
+            NAME | DECORATE | DECORATE_ID => !bases.contains_key(&i.operands[0]),
+            _ => true,
+        });
+        for user in self.body.iter_mut().filter(|i| matches!(i.opcode, LOAD | IN_BOUNDS_ACCESS_CHAIN)) {
+            while let Some(&base) = bases.get(&user.operands[2]) {
+                user.operands[2] = base;
+            }
+        }
     }
 
     /// cubecl gives a shared variable the type of a pointer to its pointer, which is invalid. This removes one level.
@@ -244,8 +266,10 @@ impl Module {
             return;
         }
         self.control_floats(16, ROUND_TIES_TO_EVEN);
-        if features.f64_rounds_like_f16 {
-            self.control_floats(64, ROUND_TIES_TO_EVEN);
+        for (bits, is_tied) in [32, 64].into_iter().zip(features.rounds_like_f16) {
+            if is_tied {
+                self.control_floats(bits, ROUND_TIES_TO_EVEN);
+            }
         }
     }
 

@@ -5,12 +5,16 @@
 //! needs other features or limits, or counts pipelines or memory.
 
 mod accuracy;
+mod catalogue;
 mod decoding;
 mod faults;
 mod halves;
 mod images;
 mod integers;
 mod large;
+mod memories;
+mod miscompiled;
+mod other_makers;
 mod process;
 mod quantized;
 mod resources;
@@ -61,11 +65,16 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
     Vulkan::of(Arc::new(context))
 }
 
-/// Opens the device anew, with other features or limits.
-fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulkan {
-    let mut adapters = adapters(&options()).unwrap();
+fn best_adapter(options: &DeviceOptions) -> Adapter {
+    let mut adapters = adapters(options).unwrap();
     let mut adapter = adapters.swap_remove(best(&adapters));
     adapter.limits.knows_cores = true;
+    adapter
+}
+
+/// Opens the device anew, with other features or limits.
+fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulkan {
+    let mut adapter = best_adapter(&options());
     configure(&mut adapter);
     Vulkan::of(Context::new("vulkan".into(), adapter, tiles).unwrap())
 }

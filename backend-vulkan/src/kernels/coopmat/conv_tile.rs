@@ -26,9 +26,10 @@ const SHAPES: &[Shape] = &[
 ];
 
 impl ConvTile {
-    /// The tiles, for any window.
-    pub(crate) fn tiles(fragment: Fragment) -> impl Iterator<Item = CoopmatTile> {
-        SHAPES.iter().map(move |&shape| CoopmatTile::new(shape, fragment))
+    /// The tiles, for any window. With few registers there are none: a subgroup could hold too little to reuse its pixels.
+    pub(crate) fn tiles(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = CoopmatTile> + use<> {
+        let shapes = if limits.is_lean() { &[] } else { SHAPES };
+        shapes.iter().map(move |&shape| CoopmatTile::new(shape, fragment))
     }
 
     pub(crate) fn fits(self, limits: &Limits) -> bool {

@@ -3,6 +3,15 @@
 use crate::access::CHUNK;
 use crate::driver::{Fragment, Limits};
 
+/// The subgroups along the queries and along the keys, and the keys of a step.
+const SHAPES: &[(usize, usize, usize)] =
+    &[(4, 2, 64), (4, 1, 32), (2, 2, 64), (2, 4, 128), (2, 2, 32), (1, 4, 128), (1, 4, 64), (1, 2, 32)];
+/// For few registers. More subgroups share the same work.
+const LEAN_SHAPES: &[(usize, usize, usize)] = &[(8, 4, 64), (4, 4, 64), (8, 2, 32)];
+/// The largest head, and the smallest subgroup, with which those keep their queries in registers.
+const MAX_LEAN_HEAD: usize = 64;
+const MIN_LEAN_SUBGROUP: usize = 16;
+
 /// The queries and keys that a workgroup takes in one step, and how its subgroups divide them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CoopmatFlashTile {
@@ -21,8 +30,8 @@ pub(crate) struct CoopmatFlashTile {
 impl CoopmatFlashTile {
     /// The tiles that fit a device and these head sizes, from most reuse to least.
     pub(crate) fn all([qk_dim, v_dim]: [usize; 2], fragment: Fragment, limits: &Limits) -> Vec<Self> {
-        let shapes = [(4, 2, 64), (4, 1, 32), (2, 2, 64), (2, 4, 128), (2, 2, 32), (1, 4, 128), (1, 4, 64), (1, 2, 32)];
-        let tiles = shapes.into_iter().map(|(subgroups_y, subgroups_x, step)| Self {
+        let shapes = if limits.is_lean() { LEAN_SHAPES } else { SHAPES };
+        let tiles = shapes.iter().map(|&(subgroups_y, subgroups_x, step)| Self {
             fragment,
             subgroups_y,
             subgroups_x,
@@ -31,6 +40,10 @@ impl CoopmatFlashTile {
             v_dim,
         });
         if !qk_dim.is_multiple_of(fragment.k) || !v_dim.is_multiple_of(fragment.columns) {
+            return Vec::new();
+        }
+        let would_spill = qk_dim.max(v_dim) > MAX_LEAN_HEAD || fragment.subgroup < MIN_LEAN_SUBGROUP;
+        if limits.is_lean() && would_spill && !limits.software {
             return Vec::new();
         }
         let fits = |tile: &Self| {

@@ -254,17 +254,18 @@ pub(super) fn multiply(
     let side = comptime![if tile.is_transposed { Role::RightTransposed } else { Role::Right }];
     let left_at = coords.y * down + coords.slice * comptime![k_fragments * left_k_pitch];
     let right_at = coords.slice * comptime![k_fragments * right_k_pitch] + coords.x * comptime![tile.columns * across];
-    #[unroll]
+    let unroll = comptime![!tile.is_rolled];
+    #[unroll(unroll)]
     for k_fragment in 0..k_fragments {
         let mut right = Sequence::<Matrix>::new();
         #[unroll]
         for j in 0..tile.columns {
-            let at = right_at + comptime![tile.right_at() + k_fragment * right_k_pitch + j * across];
+            let at = right_at + (k_fragment * right_k_pitch + comptime![tile.right_at() + j * across]);
             right.push(Matrix::load(shared, at, right_pitch, side, fragment));
         }
         #[unroll]
         for i in 0..tile.rows {
-            let at = left_at + comptime![i * tile.subgroups_y * down + k_fragment * left_k_pitch];
+            let at = left_at + (k_fragment * left_k_pitch + comptime![i * tile.subgroups_y * down]);
             let left = Matrix::load(shared, at, left_pitch, Role::Left, fragment);
             #[unroll]
             for j in 0..tile.columns {

@@ -22,6 +22,8 @@ pub(crate) struct CoopmatTile {
     pub(crate) k_fragments: usize,
     /// Whether the right operand lies in shared memory with a row for each column, as quantised weights are decoded.
     pub(crate) is_transposed: bool,
+    /// Whether a step is a loop over its fragments along K, so that only one's operands are in registers.
+    pub(crate) is_rolled: bool,
 }
 
 /// The subgroups along M, N and K; the fragments of each along M and N; and the fragments along K in a step.
@@ -63,12 +65,39 @@ const PANEL_SHAPES: &[Shape] = &[
     ([1, 2, 2], [1, 1], 16), // 16 × 32 × 256
 ];
 
+/// For [few registers](Limits::is_lean). Intel's compiler spills if a subgroup has more than two fragments of sums, so a tile has many
+/// subgroups. The comments give M × N × K for Arc's fragments of 8 × 8 × 16. Battlemage's are twice as wide.
+const LEAN_SHAPES: &[Shape] = &[
+    ([8, 8, 1], [2, 1], 4),  // 128 × 64 × 64
+    ([4, 8, 1], [2, 1], 2),  // 64 × 64 × 32
+    ([16, 1, 1], [1, 1], 2), // 128 × 8 × 32
+    ([2, 2, 4], [2, 1], 4),  // 32 × 16 × 64
+    ([2, 2, 4], [1, 1], 8),  // 16 × 16 × 128
+];
+
+/// Decoding the weights leaves registers for only one.
+const LEAN_PANEL_SHAPES: &[Shape] = &[
+    ([8, 8, 1], [1, 1], 4), // 64 × 64 × 64
+    ([4, 8, 1], [1, 1], 4), // 32 × 64 × 64
+    ([2, 8, 1], [1, 1], 4), // 16 × 64 × 64
+];
+
 impl CoopmatTile {
     pub(super) fn new(
         ([subgroups_y, subgroups_x, slices], [rows, columns], k_fragments): Shape,
         fragment: Fragment,
     ) -> Self {
-        Self { fragment, subgroups_y, subgroups_x, slices, rows, columns, k_fragments, is_transposed: false }
+        Self {
+            fragment,
+            subgroups_y,
+            subgroups_x,
+            slices,
+            rows,
+            columns,
+            k_fragments,
+            is_transposed: false,
+            is_rolled: false,
+        }
     }
 
     /// The same for a `fragment` of this shape and another type.
@@ -78,12 +107,18 @@ impl CoopmatTile {
 
     /// Those that fit a device.
     pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
-        SHAPES.iter().map(move |&shape| Self::new(shape, fragment)).filter(|tile| tile.fits(limits))
+        let is_rolled = limits.is_lean();
+        let shapes = if limits.is_lean() { LEAN_SHAPES } else { SHAPES };
+        shapes
+            .iter()
+            .map(move |&shape| Self { is_rolled, ..Self::new(shape, fragment) })
+            .filter(|tile| tile.fits(limits))
     }
 
     /// Those for quantised weights that fit it.
     pub(crate) fn for_panels(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
-        let tiles = PANEL_SHAPES.iter().map(move |&shape| Self { is_transposed: true, ..Self::new(shape, fragment) });
+        let shapes = if limits.is_lean() { LEAN_PANEL_SHAPES } else { PANEL_SHAPES };
+        let tiles = shapes.iter().map(move |&shape| Self { is_transposed: true, ..Self::new(shape, fragment) });
         tiles.filter(|tile| tile.fits(limits))
     }
 

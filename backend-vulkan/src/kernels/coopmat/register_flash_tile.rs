@@ -28,9 +28,13 @@ pub(crate) struct RegisterFlashTile {
 }
 
 impl RegisterFlashTile {
-    /// The tiles that fit a device and these head sizes. There are none unless sums can become a left operand in place.
+    /// The tiles that fit a device and these head sizes. There are none unless sums can become a left operand in place,
+    /// or if the device has few registers.
     pub(crate) fn all([qk_dim, v_dim]: [usize; 2], fragment: Fragment, layouts: Layouts, limits: &Limits) -> Vec<Self> {
         if fragment.columns != fragment.k || !layouts.sums.matches(layouts.left) || layouts.left.len() < 2 {
+            return Vec::new();
+        }
+        if limits.is_lean() {
             return Vec::new();
         }
         let tile = |&(subgroups, rows, keys)| Self { fragment, layouts, subgroups, rows, keys, qk_dim, v_dim };
