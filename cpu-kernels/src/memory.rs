@@ -97,7 +97,7 @@ pub struct PageBuffer {
 
 enum Pages {
     Mapped(MmapMut),
-    /// In an [isolated](IS_ISOLATED) build, so that a checker knows the exact end.
+    /// In an [isolated](IS_ISOLATED) build, so that a checker knows the exact end, and in WebAssembly, which maps nothing.
     Heap(Address, Layout),
 }
 
@@ -120,7 +120,7 @@ impl PageBuffer {
         self.len
     }
 
-    /// Gives the pages that lie wholly in `range` back to the system.
+    /// Gives the pages that lie wholly in `range` back to the system, on Unix.
     ///
     /// # Safety
     /// `range` lies in the buffer, and nothing uses it again.
@@ -130,21 +130,22 @@ impl PageBuffer {
         let base = self.start.0.addr();
         let start = (base + range.start).next_multiple_of(ALIGNMENT) - base;
         let len = range.end.saturating_sub(start) / ALIGNMENT * ALIGNMENT;
-        match &self.pages {
+        if let Pages::Mapped(map) = &self.pages
+            && len > 0
+        {
+            // SAFETY: the pages lie in the map, and the caller has no more use for them.
             #[cfg(unix)]
-            Pages::Mapped(map) if len > 0 => {
-                // SAFETY: the pages lie in the map, and the caller has no more use for them.
-                let _advice_may_be_ignored =
-                    unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
-            }
-            _ => {}
+            let _advice_may_be_ignored =
+                unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+            #[cfg(not(unix))]
+            let _stays_until_it_is_dropped = map;
         }
     }
 }
 
 impl Pages {
     fn new(bytes: usize) -> Option<(Self, Address)> {
-        if IS_ISOLATED {
+        if IS_ISOLATED || cfg!(target_family = "wasm") {
             let layout = Layout::from_size_align(bytes, aligned(1)).ok()?;
             // SAFETY: the size is not zero.
             let start = Address(unsafe { std::alloc::alloc_zeroed(layout) });

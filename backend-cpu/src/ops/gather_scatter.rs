@@ -71,8 +71,8 @@ fn out_of_range(index: i64, size: usize) -> ferrule_runtime::Error {
 #[inline(always)]
 fn resolve(index: impl Into<i64>, size: usize) -> Result<usize> {
     let index = index.into();
-    let position = if index < 0 { index + size as i64 } else { index } as usize;
-    if position < size { Ok(position) } else { Err(out_of_range(index, size)) }
+    let position = if index < 0 { index + size as i64 } else { index } as u64;
+    if position < size as u64 { Ok(position as usize) } else { Err(out_of_range(index, size)) }
 }
 
 pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {

@@ -20,7 +20,7 @@ fn options(precision: Precision) -> Options {
 fn check_rounded(name: impl std::fmt::Debug, build: impl for<'g> FnOnce(&'g Case) -> Result<Vec<Var<'g>>>) {
     let (graph, inputs) = Case::build(build);
     let expected = interpret(&graph, &inputs).unwrap();
-    for (level, threads) in SimdLevel::available().into_iter().rev().zip([3, 1, 2].into_iter().cycle()) {
+    for (level, threads) in crate::levels_and_threads() {
         let cpu = Cpu::with_options(CpuOptions { threads: Some(threads), simd: Some(level) }).unwrap();
         let session = Session::new(graph.clone(), [Arc::new(cpu) as _], options(Precision::Bf16)).unwrap();
         let names = graph.inputs().map(|(name, _)| name.to_string());

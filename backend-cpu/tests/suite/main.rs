@@ -17,11 +17,18 @@ use ferrule_backend_cpu::{Cpu, CpuOptions, SimdLevel};
 use ferrule_runtime::graph::{Builder, DType, Graph, Result, Scalar, Tensor, Var};
 use ferrule_runtime::suite::Suite;
 
-/// Runs a test at every level, or at the one that `FERRULE_SIMD` names, with several numbers of threads.
+/// Every level, or the one that `FERRULE_SIMD` names, with several numbers of threads.
+fn levels_and_threads() -> impl Iterator<Item = (SimdLevel, usize)> {
+    let wanted = std::env::var("FERRULE_SIMD").ok();
+    let mut levels = SimdLevel::available();
+    levels.retain(|level| wanted.as_ref().is_none_or(|name| *name == level.to_string()));
+    assert!(!levels.is_empty(), "this processor lacks the level {wanted:?}");
+    levels.into_iter().rev().zip([3, 1, 2].into_iter().cycle())
+}
+
+/// Runs a test at each of those.
 fn at_every_level(test: impl Fn(Suite) -> Result<(), String>) -> Result<(), String> {
-    let is_wanted = |level: &SimdLevel| std::env::var("FERRULE_SIMD").ok().is_none_or(|name| name == level.to_string());
-    let best_first = SimdLevel::available().into_iter().rev().filter(is_wanted);
-    for (level, threads) in best_first.zip([3, 1, 2].into_iter().cycle()) {
+    for (level, threads) in levels_and_threads() {
         let cpu = Cpu::with_options(CpuOptions { threads: Some(threads), simd: Some(level) }).unwrap();
         test(Suite::new(Arc::new(cpu)).requiring(|_| true)).map_err(|failures| format!("{level}:\n{failures}"))?;
     }

@@ -1,6 +1,7 @@
 //! A compiled model, as a class of JavaScript.
 
 use ferrule_api::graph::{Dim, Port};
+use ferrule_api::onnx::{self, ExternalData};
 use ferrule_api::{Model, Tensor};
 use js_sys::{Array, Object};
 use wasm_bindgen::prelude::*;
@@ -14,11 +15,18 @@ export interface Port {
     name: string;
     type?: string;
     shape?: (number | string)[];
+    /** Whether a call may leave this input out. */
+    optional: boolean;
+}
+
+export interface SessionOptions {
+    /** The files that hold an ONNX model's weights, by the locations that the model gives. */
+    externalData?: Record<string, ArrayBuffer | Uint8Array>;
 }
 "#;
 
 /// Makes a panic an exception with its message. It would otherwise be a bare trap.
-#[wasm_bindgen(start)]
+#[wasm_bindgen(start, private)]
 fn start() {
     std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&format!("ferrule has a bug: {panic}"))));
 }
@@ -29,12 +37,19 @@ pub struct Session(ferrule_api::Session);
 
 #[wasm_bindgen]
 impl Session {
-    /// Compiles a module, or an ONNX model without external data.
+    /// Compiles a module, or an ONNX model.
     #[wasm_bindgen(constructor)]
     pub fn new(
         #[wasm_bindgen(unchecked_param_type = "ArrayBuffer | Uint8Array")] model: &JsValue,
+        #[wasm_bindgen(unchecked_optional_param_type = "SessionOptions")] options: Option<Object>,
     ) -> Result<Self, JsError> {
-        let model = Model::from_bytes(tensor::file_content(model, "a model")?)?;
+        let bytes = tensor::file_content(model, "a model")?;
+        let external = external_data(&options.unwrap_or_default())?;
+        let model = if external.files.is_empty() {
+            Model::from_bytes(bytes)?
+        } else {
+            onnx::Model::from_bytes_with(bytes, external)?.into()
+        };
         Ok(Self(model.session("cpu")?))
     }
 
@@ -65,14 +80,33 @@ impl Session {
     }
 }
 
-fn named_tensors(inputs: &JsValue) -> Result<Vec<(String, Tensor)>, JsError> {
-    let Some(inputs) = Object::try_from(inputs).filter(|inputs| !inputs.is_array()) else {
-        return Err(JsError::new("the inputs must be an object with a tensor for each name"));
+/// The properties of `what`.
+fn entries(value: &JsValue, what: &str) -> Result<Vec<(String, JsValue)>, JsError> {
+    let Some(object) = Object::try_from(value).filter(|object| !object.is_array()) else {
+        return Err(JsError::new(&format!("{what} must be an object")));
     };
+    let names = Object::keys(object).into_iter().filter_map(|key| key.as_string());
+    Ok(names.map(|name| (name.clone(), tensor::property(object, &name))).collect())
+}
+
+fn external_data(options: &JsValue) -> Result<ExternalData, JsError> {
+    let mut external = ExternalData::default();
+    for (option, files) in entries(options, "the options")? {
+        if option != "externalData" {
+            return Err(JsError::new(&format!("there is no option {option:?}: the only one is \"externalData\"")));
+        }
+        for (location, content) in entries(&files, "`externalData`")? {
+            let content = tensor::file_content(&content, &format!("the external data {location:?}"))?;
+            external.files.insert(location, content);
+        }
+    }
+    Ok(external)
+}
+
+fn named_tensors(inputs: &JsValue) -> Result<Vec<(String, Tensor)>, JsError> {
     let mut tensors = Vec::new();
-    for key in Object::keys(inputs) {
-        let name = key.as_string().unwrap_or_default();
-        match tensor::from_js(&tensor::property(inputs, &name)) {
+    for (name, value) in entries(inputs, "the inputs")? {
+        match tensor::from_js(&value) {
             Ok(tensor) => tensors.push((name, tensor)),
             Err(reason) => return Err(JsError::new(&format!("the input {name:?} is not a tensor: {reason}"))),
         }
@@ -81,7 +115,7 @@ fn named_tensors(inputs: &JsValue) -> Result<Vec<(String, Tensor)>, JsError> {
 }
 
 fn describe(port: &Port) -> Object {
-    let mut entries = vec![("name", JsValue::from(&port.name))];
+    let mut entries = vec![("name", JsValue::from(&port.name)), ("optional", port.optional.into())];
     if let Some(dtype) = port.dtype {
         entries.push(("type", dtype.to_string().into()));
     }

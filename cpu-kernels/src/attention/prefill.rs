@@ -194,7 +194,7 @@ impl PrefillAttention {
             scores: scores.from(0, columns.start, size_of::<f32>()),
             len: columns.len(),
             rows,
-            first_line: columns.start / (2 * MAX_LANES),
+            first_line: columns.start / (2 * self.values.gemm.lanes()),
             line_stride,
             factors: factors.as_mut_ptr(),
             safe_softmax: self.problem.safe_softmax,

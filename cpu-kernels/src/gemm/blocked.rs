@@ -151,7 +151,7 @@ impl Gemm {
         if self.has_tiles() { amx::PANEL_WIDTH } else { self.microkernels.width() }
     }
 
-    pub(super) fn lanes(&self) -> usize {
+    pub(crate) fn lanes(&self) -> usize {
         self.microkernels.lanes
     }
 
@@ -244,7 +244,7 @@ impl Gemm {
         pitch.saturating_mul(rows.next_multiple_of(self.row_step()) * size_of::<f32>())
     }
 
-    /// Places `rows` in `scratch` for a caller who writes A itself, in lines of 16 words, and so need not gather it.
+    /// Places `rows` in `scratch` for a caller who writes A itself, in lines of one vector, and so need not gather it.
     /// Returns the words from one line of a row to the next.
     pub(crate) fn lay_out_rows(&self, rows: &mut [*const f32], scratch: *mut f32) -> usize {
         let steps = self.padded_k() / amx::TILE_WORDS;
@@ -252,7 +252,7 @@ impl Gemm {
             let start = if self.has_tiles() { amx::row_start(index, steps) } else { index * self.row_pitch() };
             *row = scratch.wrapping_add(start);
         }
-        if self.has_tiles() { amx::TILE } else { MAX_LANES }
+        if self.has_tiles() { amx::TILE } else { self.lanes() }
     }
 
     /// An odd number of cache lines spreads rows over the cache's sets.
@@ -395,6 +395,12 @@ impl Gemm {
             return 0;
         }
         let entries: GemvKernels = match matrix.half {
+            #[cfg(target_arch = "aarch64")]
+            Some((HalfFormat::F16, _)) => {
+                // SAFETY: the caller's rows hold K floats.
+                let entries = unsafe { super::arm::f16_gemv(self.level, rows, self.k) };
+                entries.unwrap_or_else(|| HalfFormat::F16.select(self.level))
+            }
             Some((half, _)) => half.select(self.level),
             None => self.gemm_type.select(self.level),
         };

@@ -31,7 +31,7 @@ impl HalfFormat {
         let floats = bytes.as_chunks::<4>().0;
         if Self::Bf16.holds_all(floats, engine) {
             Some(Self::Bf16)
-        } else if engine.level() != SimdLevel::Portable && Self::F16.holds_all(floats, engine) {
+        } else if engine.level().converts_f16() && Self::F16.holds_all(floats, engine) {
             Some(Self::F16)
         } else {
             None

@@ -3,7 +3,8 @@
 //!
 //! Each step along K loads one row of B's panel, broadcasts one element of each row of A, and multiplies every pair.
 //! With 32 registers a tile is 6 rows by 4 vectors, or 8 rows where the panel is narrower; with 16 it is 6 by 2.
-//! That fills three quarters of the registers, and needs fewer than one load for two multiply-adds.
+//! That fills three quarters of the registers, and needs fewer than one load for two multiply-adds. In WebAssembly
+//! it is 4 by 2, which leaves the engine's compiler the registers that it needs.
 //!
 //! An integer GEMM has the same loop, on [words](super::types) that hold neighbours along K.
 
@@ -54,10 +55,15 @@ impl KernelTable for Microkernels {
                 const { &[$(&[$(entry::<S, P, Microkernel<P, $rows, $vectors>>()),*] as &[_]),*] }
             };
         }
-        let entries: &[&[KernelFn<MicrokernelArgs>]] = if const { S::REGISTERS >= 32 } {
+        let entries: &[&[KernelFn<MicrokernelArgs>]] = if const { P::HAS_OWN_LOOP } {
+            // Such a loop also keeps rearranged operands in registers.
+            table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6 7 8; 3: 1 2 3 4 5 6; 4: 1 2 3 4; }
+        } else if const { S::REGISTERS >= 32 } {
             table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6 7 8; 3: 1 2 3 4 5 6 7 8; 4: 1 2 3 4 5 6; }
-        } else {
+        } else if const { S::REGISTERS >= 16 } {
             table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6; }
+        } else {
+            table! { 1: 1 2 3 4 5 6; 2: 1 2 3 4; }
         };
         Self { lanes: S::LANES, unroll: unroll::<S, P>(), entries }
     }
@@ -88,6 +94,8 @@ impl<P: Arithmetic, const ROWS: usize, const VECTORS: usize> SimdKernel for Micr
     unsafe fn run<S: Simd>(args: &MicrokernelArgs) {
         let mut origin = args.origin;
         let mut ahead = args.ahead;
+        // SAFETY: as for the tiles below.
+        let initial_sums = unsafe { P::initial_sums::<S, VECTORS>(&*args.segments, args.weights) };
         for _ in 0..args.tiles {
             // SAFETY: `Gemm::run_k_block` passes rows that hold the segments, a K block that is `VECTORS` wide and has
             // a row for each of their words, and a target that holds the tiles.
@@ -98,22 +106,26 @@ impl<P: Arithmetic, const ROWS: usize, const VECTORS: usize> SimdKernel for Micr
                 if args.finishes {
                     target.prefetch(origin, ROWS, VECTORS * S::LANES);
                 }
-                let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
-                for segment in &*args.segments {
-                    let mut step = segment.start;
-                    let end = segment.start + segment.len;
-                    while step + unroll::<S, P>() <= end {
-                        prefetch(ahead);
-                        ahead = ahead.wrapping_add(args.ahead_step);
-                        for _ in 0..unroll::<S, P>() {
+                let mut sums = [initial_sums; ROWS];
+                if const { P::HAS_OWN_LOOP } {
+                    P::sum_tile(&mut sums, rows, &*args.segments, weights);
+                } else {
+                    for segment in &*args.segments {
+                        let mut step = segment.start;
+                        let end = segment.start + segment.len;
+                        while step + unroll::<S, P>() <= end {
+                            prefetch(ahead);
+                            ahead = ahead.wrapping_add(args.ahead_step);
+                            for _ in 0..unroll::<S, P>() {
+                                Self::add(&mut sums, rows, step, weights);
+                                step += 1;
+                                weights = weights.add(VECTORS * S::LANES);
+                            }
+                        }
+                        if unroll::<S, P>() > 1 && step < end {
                             Self::add(&mut sums, rows, step, weights);
-                            step += 1;
                             weights = weights.add(VECTORS * S::LANES);
                         }
-                    }
-                    if unroll::<S, P>() > 1 && step < end {
-                        Self::add(&mut sums, rows, step, weights);
-                        weights = weights.add(VECTORS * S::LANES);
                     }
                 }
                 if args.continues {
@@ -161,6 +173,7 @@ impl<P: Arithmetic, const ROWS: usize, const VECTORS: usize> Microkernel<P, ROWS
 }
 
 /// The steps along K in one iteration. Those of a small `f32` tile are so short that the loop's overhead shows.
+/// A WebAssembly engine would move the loads of both steps to the front, and run out of registers.
 const fn unroll<S: Simd, P: Arithmetic>() -> usize {
-    if S::REGISTERS < 32 && !P::IS_INTEGER { 2 } else { 1 }
+    if S::REGISTERS == 16 && !P::IS_INTEGER { 2 } else { 1 }
 }

@@ -5,6 +5,8 @@
 //! quantised weights of any format. Both switch to a GEMV kernel when M is small, as it is in decoding.
 
 pub(crate) mod amx;
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod batched;
 mod blocked;
 mod blocking;

@@ -6,6 +6,7 @@
 
 use ferrule_tensor_core::DType;
 
+use super::microkernel::Segment;
 use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, with_simd};
 
 /// The element types of a GEMM's operands.
@@ -45,12 +46,16 @@ impl GemmType {
 
     /// The table of kernels `T` for this type at a level.
     pub(super) fn select<T: KernelTable>(self, level: SimdLevel) -> T {
+        #[cfg(target_arch = "aarch64")]
+        if let Some(table) = super::arm::select(self, level) {
+            return table;
+        }
         with_simd!(level, S => match self {
             Self::Int16 if const { S::HAS_INT8 } && level.has_vnni() => T::of::<S, Int16<true>>(),
             Self::Int8 if const { S::HAS_INT8 } && level.has_vnni() => T::of::<S, Int8<true>>(),
             Self::Int8 if const { S::HAS_INT8 } => T::of::<S, Int8<false>>(),
             Self::Int16 | Self::Int8 => T::of::<S, Int16<false>>(),
-            Self::Bf16 if const { S::HAS_BF16 } && level.has_bf16() => T::of::<S, Bf16>(),
+            Self::Bf16 if const { S::HAS_BF16 && cfg!(target_arch = "x86_64") } && level.has_bf16() => T::of::<S, Bf16>(),
             Self::Bf16 => unreachable!("no bf16 GEMM is planned for a level without one"),
             Self::F32 => T::of::<S, F32>(),
         })
@@ -68,6 +73,8 @@ pub(super) trait Arithmetic: 'static {
     const VNNI: bool = false;
     /// The bytes that a word of B takes in memory.
     const BYTES: usize = 4;
+    /// Whether [`sum_tile`](Self::sum_tile) takes the place of the microkernel's loop over [`add`](Self::add).
+    const HAS_OWN_LOOP: bool = false;
 
     #[inline(always)]
     unsafe fn load<S: Simd>(from: *const u8) -> S {
@@ -79,6 +86,23 @@ pub(super) trait Arithmetic: 'static {
     #[inline(always)]
     unsafe fn add<S: Simd>(sums: S, left: S, right: S) -> S {
         left.mul_add(right, sums)
+    }
+
+    /// What each row of a tile starts from, given the K block of a panel. All tiles of one call share it.
+    #[inline(always)]
+    unsafe fn initial_sums<S: Simd, const VECTORS: usize>(_segments: &[Segment], _weights: *const f32) -> [S; VECTORS] {
+        // SAFETY: the caller's processor has the instructions.
+        [unsafe { S::splat(0.0) }; VECTORS]
+    }
+
+    /// Sums a tile over a K block. `sums` holds the [initial ones](Self::initial_sums).
+    unsafe fn sum_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        _sums: &mut [[S; VECTORS]; ROWS],
+        _rows: [*const f32; ROWS],
+        _segments: &[Segment],
+        _weights: *const f32,
+    ) {
+        unreachable!("this arithmetic has no loop of its own")
     }
 }
 

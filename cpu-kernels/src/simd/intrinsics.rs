@@ -2,10 +2,10 @@
 
 /// Defines methods whose bodies are intrinsics.
 macro_rules! intrinsics {
-    ($($(#[$unsafety:tt])? fn $name:ident($($argument:tt)*) -> $result:ty = $body:expr;)*) => {$(
+    ($($(#[$unsafety:tt])? $visibility:vis fn $name:ident($($argument:tt)*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
         #[allow(unused_unsafe, reason = "some bodies only call other methods")]
-        $($unsafety)? fn $name($($argument)*) -> $result {
+        $visibility $($unsafety)? fn $name($($argument)*) -> $result {
             // SAFETY: a vector proves that the instructions exist; for the rest, the function's caller vouches.
             unsafe { $body }
         }

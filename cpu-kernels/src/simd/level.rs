@@ -24,6 +24,16 @@ pub enum SimdLevel {
     Avx512Bf16,
     /// The same with AMX's tiles of `bf16` and int8, on Linux.
     Amx,
+    /// NEON with dot products of int8.
+    NeonDotprod,
+    /// The same with FHM, which multiplies `f16` and sums in `f32`.
+    NeonFhm,
+    /// The same with matrix instructions for int8.
+    NeonI8mm,
+    /// The same with dot products and matrix instructions for `bf16`.
+    NeonBf16,
+    /// The vectors of WebAssembly, in a build with the target feature `simd128`. Such a build has no other level.
+    Simd128,
 }
 
 impl SimdLevel {
@@ -55,8 +65,21 @@ impl SimdLevel {
                 }
             }
         }
-        if cfg!(target_arch = "aarch64") {
-            levels.push(Self::Neon);
+        #[cfg(target_arch = "aarch64")]
+        {
+            use std::arch::is_aarch64_feature_detected;
+            let extensions = [
+                (Self::Neon, true),
+                (Self::NeonDotprod, is_aarch64_feature_detected!("dotprod")),
+                (Self::NeonFhm, is_aarch64_feature_detected!("fhm")),
+                (Self::NeonI8mm, is_aarch64_feature_detected!("i8mm")),
+                (Self::NeonBf16, is_aarch64_feature_detected!("bf16")),
+            ];
+            levels.extend(extensions.into_iter().take_while(|&(_, is_there)| is_there).map(|(level, _)| level));
+        }
+        if cfg!(all(target_arch = "wasm32", target_feature = "simd128")) {
+            // A second copy of every kernel would only make the download larger.
+            levels = vec![Self::Simd128];
         }
         levels
     }
@@ -73,30 +96,39 @@ impl SimdLevel {
     }
 
     pub(crate) fn has_vnni(self) -> bool {
-        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni) || self.has_bf16()
+        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16 | Self::Amx)
+    }
+
+    pub(crate) fn has_fhm(self) -> bool {
+        self == Self::NeonFhm || self.has_i8mm()
+    }
+
+    pub(crate) fn has_i8mm(self) -> bool {
+        matches!(self, Self::NeonI8mm | Self::NeonBf16)
+    }
+
+    /// Whether one instruction converts a vector of `f16`.
+    pub fn converts_f16(self) -> bool {
+        !matches!(self, Self::Portable | Self::Simd128)
     }
 
     /// Whether it multiplies `bf16`, and so has the kernels that read or write that type.
     pub fn has_bf16(self) -> bool {
-        matches!(self, Self::Avx512Bf16 | Self::Amx)
+        matches!(self, Self::Avx512Bf16 | Self::Amx | Self::NeonBf16)
     }
 
     /// Whether one instruction adds the products of four bytes: VNNI, or Arm's dot product extension.
     pub fn has_dot_products(self) -> bool {
-        #[cfg(target_arch = "aarch64")]
-        if self == Self::Neon {
-            return std::arch::is_aarch64_feature_detected!("dotprod");
-        }
-        self.has_vnni()
+        self.has_vnni() || self == Self::NeonDotprod || self.has_fhm()
     }
 
     /// The largest weight, in absolute value, for which the int8 GEMM is exact. `None` if the level has no int8 GEMM
     /// that is faster than its int16 one.
     pub fn int8_weight_limit(self) -> Option<i8> {
         match self {
-            Self::Portable | Self::Neon => None,
             Self::Avx2 | Self::Avx512 => Some(64),
-            Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16 | Self::Amx => Some(i8::MAX),
+            _ if self.has_dot_products() => Some(i8::MAX),
+            _ => None,
         }
     }
 
@@ -113,7 +145,21 @@ impl SimdLevel {
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase().replace("vnni", "-vnni").replace("bf16", "-bf16"))
+        f.pad(match self {
+            Self::Portable => "portable",
+            Self::Neon => "neon",
+            Self::NeonDotprod => "neon-dotprod",
+            Self::NeonFhm => "neon-fhm",
+            Self::NeonI8mm => "neon-i8mm",
+            Self::NeonBf16 => "neon-bf16",
+            Self::Simd128 => "simd128",
+            Self::Avx2 => "avx2",
+            Self::Avx2Vnni => "avx2-vnni",
+            Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx512Bf16 => "avx512-bf16",
+            Self::Amx => "amx",
+        })
     }
 }
 
@@ -135,10 +181,20 @@ macro_rules! with_simd {
                 $body
             }
             #[cfg(target_arch = "aarch64")]
-            $crate::simd::SimdLevel::Neon => {
+            $crate::simd::SimdLevel::Neon
+            | $crate::simd::SimdLevel::NeonDotprod
+            | $crate::simd::SimdLevel::NeonFhm
+            | $crate::simd::SimdLevel::NeonI8mm
+            | $crate::simd::SimdLevel::NeonBf16 => {
                 type $simd = $crate::simd::neon::Neon;
                 $body
             }
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            _ => {
+                type $simd = $crate::simd::wasm::Wasm;
+                $body
+            }
+            #[cfg(not(all(target_arch = "wasm32", target_feature = "simd128")))]
             _ => {
                 type $simd = $crate::simd::portable::Portable;
                 $body

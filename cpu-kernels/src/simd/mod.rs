@@ -33,7 +33,7 @@
 //! ```
 
 mod group;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 #[macro_use]
 mod intrinsics;
 mod level;
@@ -42,6 +42,8 @@ pub mod math;
 pub(crate) mod neon;
 pub(crate) mod portable;
 mod vector;
+#[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+pub(crate) mod wasm;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 

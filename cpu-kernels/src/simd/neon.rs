@@ -1,4 +1,7 @@
-//! NEON: the vectors of 64-bit Arm, which every such processor has.
+//! NEON: the vectors of 64-bit Arm, which every such processor has, and the instructions of its extensions.
+//!
+//! Those are assembly, which is inlined into kernels that are compiled for plain NEON. So all levels share one copy of each
+//! kernel that does not need them.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -7,27 +10,52 @@ use super::portable::Portable;
 use super::vector::{Simd, SimdKernel};
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct Neon(float32x4_t);
 
 operators!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
+/// Defines methods that are one instruction of an extension, which adds the products of two operands to `self`.
+macro_rules! accumulating {
+    ($($name:ident($operand:ty $(, $field:tt)?) = $extension:literal, $instruction:literal;)*) => {$(
+        /// # Safety
+        /// The processor has the extension.
+        #[inline(always)]
+        pub(crate) unsafe fn $name(mut self, left: $operand, right: $operand) -> Self {
+            // SAFETY: the caller has checked that the processor has the instruction, which touches only registers.
+            unsafe {
+                asm!(
+                    concat!(".arch_extension ", $extension),
+                    $instruction,
+                    inout(vreg) self.0, in(vreg) left$(.$field)?, in(vreg) right$(.$field)?,
+                    options(pure, nomem, nostack),
+                );
+            }
+            self
+        }
+    )*};
+}
+
 impl Neon {
+    accumulating! {
+        sdot(Self, 0) = "dotprod", "sdot {:v}.4s, {:v}.16b, {:v}.16b";
+        usdot(Self, 0) = "i8mm", "usdot {:v}.4s, {:v}.16b, {:v}.16b";
+        usmmla(Self, 0) = "i8mm", "usmmla {:v}.4s, {:v}.16b, {:v}.16b";
+        bfdot(Self, 0) = "bf16", "bfdot {:v}.4s, {:v}.8h, {:v}.8h";
+        bfmmla(Self, 0) = "bf16", "bfmmla {:v}.4s, {:v}.8h, {:v}.8h";
+        fmlal(uint16x4_t) = "fp16fml", "fmlal {:v}.4s, {:v}.4h, {:v}.4h";
+    }
+
     /// Adds to each lane, as an `i32`, the dot product of the four `i8` in that lane of `left` and of `right`.
     ///
     /// # Safety
     /// With `DOT`, the processor has the dot product extension.
     #[inline(always)]
-    unsafe fn dot_i8<const DOT: bool>(mut self, left: Self, right: Self) -> Self {
+    unsafe fn dot_i8<const DOT: bool>(self, left: Self, right: Self) -> Self {
         // SAFETY: the caller upholds this function's contract.
         unsafe {
             if DOT {
-                asm!(
-                    ".arch_extension dotprod",
-                    "sdot {:v}.4s, {:v}.16b, {:v}.16b",
-                    inout(vreg) self.0, in(vreg) left.0, in(vreg) right.0,
-                    options(pure, nomem, nostack),
-                );
-                return self;
+                return self.sdot(left, right);
             }
             let left = vreinterpretq_s8_f32(left.0);
             let right = vreinterpretq_s8_f32(right.0);
@@ -37,16 +65,21 @@ impl Neon {
     }
 
     intrinsics! {
-        fn words(self) -> uint32x4_t = vreinterpretq_u32_f32(self.0);
-        #[unsafe] fn of_words(words: uint32x4_t) -> Self = Self(vreinterpretq_f32_u32(words));
+        pub(crate) fn words(self) -> uint32x4_t = vreinterpretq_u32_f32(self.0);
+        #[unsafe] pub(crate) fn of_words(words: uint32x4_t) -> Self = Self(vreinterpretq_f32_u32(words));
         #[unsafe] fn power_of_two(n: int32x4_t) -> Self =
             Self(vreinterpretq_f32_s32(vshlq_n_s32::<23>(vaddq_s32(n, vdupq_n_s32(127)))));
         #[unsafe] fn four_bytes(from: *const u8) -> uint8x8_t = vcreate_u8(from.cast::<u32>().read_unaligned().into());
         #[unsafe] fn four_u16(from: *const u8) -> uint16x4_t = vreinterpret_u16_u8(vld1_u8(from));
         fn to_i16(self) -> int16x4_t = vmovn_s32(vcvtq_s32_f32(self.0));
-        fn to_f16(self) -> uint16x4_t = {
+        pub(crate) fn to_f16(self) -> uint16x4_t = {
             let bits;
             asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) bits, in(vreg) self.0, options(pure, nomem, nostack));
+            bits
+        };
+        #[unsafe] fn to_bf16(self) -> uint16x4_t = {
+            let bits;
+            asm!(".arch_extension bf16", "bfcvtn {:v}.4h, {:v}.4s", lateout(vreg) bits, in(vreg) self.0, options(pure, nomem, nostack));
             bits
         };
         #[unsafe] fn of_f16(bits: uint16x4_t) -> Self = {
@@ -60,6 +93,7 @@ impl Neon {
 impl Simd for Neon {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
+    const HAS_BF16: bool = true;
 
     unsafe fn enter<R: SimdKernel>(args: &R::Args) {
         // SAFETY: the caller upholds this function's contract.
@@ -90,7 +124,45 @@ impl Simd for Neon {
         }
     }
 
+    #[inline(always)]
+    unsafe fn load_bf16_up_to(from: *const u8, len: usize) -> Self {
+        // SAFETY: the caller's memory holds `len` elements, and no more are read.
+        unsafe {
+            if len >= Self::LANES {
+                return Self::load_bf16(from);
+            }
+            let lane = |lane: usize| if lane < len { from.cast::<u16>().add(lane).read_unaligned() } else { 0 };
+            Self::load_bf16([lane(0), lane(1), lane(2), 0].as_ptr().cast())
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(self, next: Self, to: *mut u8, len: usize) {
+        // SAFETY: the caller has checked the level. Its memory holds `len` elements, and no more are written.
+        unsafe {
+            let rounded = vreinterpretq_u8_u16(vcombine_u16(self.to_bf16(), next.to_bf16()));
+            if len == 2 * Self::LANES {
+                return vst1q_u8(to, rounded);
+            }
+            // In pieces of 4, 2 and 1. A call of `memcpy` would make the kernel save all its sums.
+            let halves = vreinterpretq_u64_u8(rounded);
+            let mut rest = vgetq_lane_u64::<0>(halves);
+            if len & 4 != 0 {
+                to.cast::<u64>().write_unaligned(rest);
+                rest = vgetq_lane_u64::<1>(halves);
+            }
+            if len & 2 != 0 {
+                to.add(2 * (len & 4)).cast::<u32>().write_unaligned(rest as u32);
+                rest >>= 32;
+            }
+            if len & 1 != 0 {
+                to.add(2 * (len & 6)).cast::<u16>().write_unaligned(rest as u16);
+            }
+        }
+    }
+
     intrinsics! {
+        #[unsafe] fn dot_bf16(self, left: Self, right: Self) -> Self = self.bfdot(left, right);
         #[unsafe] fn splat(value: f32) -> Self = Self(vdupq_n_f32(value));
         fn permute(self, indices: Self) -> Self = {
             let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), vreinterpretq_u32_f32(indices.0), 0x0404_0404);

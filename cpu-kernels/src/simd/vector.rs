@@ -162,7 +162,7 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
         unreachable!("no kernel of bf16 is planned for a level without it")
     }
 
-    /// Writes the first `len` lanes of `self` and then `next`, rounded to `bf16`. Subnormal numbers become zero.
+    /// Writes the first `len` lanes of `self` and then `next`, rounded to `bf16`. Subnormal numbers may become zero.
     ///
     /// # Safety
     /// As for [`dot_bf16`](Self::dot_bf16). `len` is at most that of two vectors.

@@ -2,8 +2,8 @@
 
 use ferrule_cpu_kernels::gemm::HalfFormat;
 use ferrule_cpu_kernels::{
-    Activation, BlockFormat, Epilogue, Int8Matrix, Layout, PackedMatrix, QuantizedMatrix, Result, SimdLevel, Tensor,
-    TensorView, WeightFormat,
+    Activation, BlockFormat, Epilogue, Int8Matrix, Layout, PackedMatrix, QuantizedMatrix, Result, Tensor, TensorView,
+    WeightFormat,
 };
 
 use crate::{assert_close, engines, noise};
@@ -66,7 +66,7 @@ fn weights_are_stored_in_16_bits_only_without_loss() -> Result<()> {
         let b: Vec<f32> = noise(5, k * n).into_iter().map(|x| (x * steps).round() / steps).collect();
         for engine in engines() {
             let packed = PackedMatrix::compact(&engine, &TensorView::new(&b, &[k, n])?)?;
-            let is_slow = format == Some(HalfFormat::F16) && engine.level() == SimdLevel::Portable;
+            let is_slow = format == Some(HalfFormat::F16) && !engine.level().converts_f16();
             assert_eq!(packed.half_format(), if is_slow { None } else { format });
             for m in [1, 10] {
                 let a = noise(6, m * k);
@@ -75,6 +75,32 @@ fn weights_are_stored_in_16_bits_only_without_loss() -> Result<()> {
                 let expected = naive([m, k, n], |i, j| a[i * k + j], |i, j| b[i * n + j]);
                 assert_close(&output, &expected, 1e-5, (format, m, engine.level()));
             }
+        }
+    }
+    Ok(())
+}
+
+/// On Arm, a GEMV multiplies such an input as `f16`.
+#[test]
+fn an_input_that_f16_holds_gives_the_bits_of_f32_arithmetic() -> Result<()> {
+    let k = 51;
+    let n = 150;
+    let halves = |seed: u64, len: usize, unit: f32| -> Vec<f32> {
+        noise(seed, len).into_iter().map(|x| (x * 1000.0).round() * unit).collect()
+    };
+    let b = halves(7, k * n, 0.125);
+    // The first unit makes every number subnormal as an `f16`, and the last makes sums that overflow it.
+    for (m, unit) in [(1, 2f32.powi(-24)), (2, 0.25), (3, 64.0)] {
+        let a = halves(8, m * k, unit);
+        for engine in engines() {
+            let weights = TensorView::new(&b, &[k, n])?;
+            let mut outputs = [vec![f32::NAN; m * n], vec![f32::NAN; m * n]];
+            let matrices = [PackedMatrix::compact(&engine, &weights)?, PackedMatrix::new(&engine, &weights)?];
+            for (matrix, output) in matrices.iter().zip(&mut outputs) {
+                matrix.multiply(&TensorView::new(&a, &[m, k])?, output, &Epilogue::default())?;
+            }
+            assert_eq!(matrices[0].half_format() == Some(HalfFormat::F16), engine.level().converts_f16());
+            assert_eq!(outputs[0], outputs[1], "{m} rows at {}", engine.level());
         }
     }
     Ok(())

@@ -23,7 +23,7 @@ const POINTS: usize = 16;
 pub(in crate::conv) fn is_supported(dtype: DType, channels: usize, level: SimdLevel) -> bool {
     let is_exact = channels <= i32::MAX as usize / (4 * 9 * 255 * 255);
     let is_faster = match dtype {
-        DType::U8 => !level.has_vnni(),
+        DType::U8 => !level.has_dot_products(),
         DType::BF16 => level != SimdLevel::Amx,
         _ => dtype == DType::I16,
     };
