@@ -72,7 +72,10 @@ def asyncio_run_async() -> Result:
         loop = asyncio.get_running_loop()
         done, feed = loop.create_future(), tokens_for(0)
         session.run_async(None, feed, lambda outputs, *_: loop.call_soon_threadsafe(done.set_result, outputs), None)
-        return await asyncio.wait_for(done, 60)
+        outputs = await asyncio.wait_for(done, 60)
+        # ONNX Runtime deadlocks if the session is freed while its thread still waits for the GIL to end the callback.
+        await asyncio.sleep(0.5)
+        return outputs
 
     return {"hidden": np.array(asyncio.run(serve())[0])}
 
