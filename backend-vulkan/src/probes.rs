@@ -11,7 +11,7 @@ use ferrule_runtime::tensor_core::Layout;
 use crate::access::{Memory, View};
 use crate::dispatches::Dispatches;
 use crate::driver::{Buffer, Commands, Device, Fence, Fragment, Limits, Location};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::coopmat::layout::{FragmentLayout, Layouts};
 use crate::kernels::coopmat::probe::{LayoutProbe, MAX_ELEMENTS, PROBED, sides};
 use crate::rates::Rates;
@@ -29,7 +29,15 @@ impl Probes {
     pub(crate) fn find_limits(&self, device: &Arc<Device>, options: &Options) -> Result<()> {
         let adapter = &device.adapter;
         if self.limits.get().is_none() && !adapter.limits.software && adapter.timestamp_bits > 0 {
-            let limits = Rates::of(device, options)?.applied_to(adapter.limits);
+            let limits = match Rates::of(device, options) {
+                Ok(rates) => rates.applied_to(adapter.limits),
+                // Timestamps that do not work cost only speed.
+                Err(Error::Driver(reason)) => {
+                    log::debug!("the device's rates are guessed: {reason}");
+                    adapter.limits
+                }
+                Err(error) => return Err(error),
+            };
             self.limits.get_or_init(|| limits);
         }
         Ok(())

@@ -296,8 +296,12 @@ impl Adapter {
         self.features.host_import =
             (1..=SHARED_ALIGNMENT as u64).contains(&imports.min_imported_host_pointer_alignment);
         self.limits.subgroup = v11.subgroup_size as usize;
-        // Lavapipe lists matrices of 8 × 8, but its compiler takes their side to be that of a subgroup, and else crashes.
-        self.features.cooperative_matrix &= v12.driver_id != vk::DriverId::MESA_LLVMPIPE || v11.subgroup_size == 8;
+        if v12.driver_id == vk::DriverId::MESA_LLVMPIPE && v11.subgroup_size > 8 {
+            // Lavapipe lists matrices of 8 × 8, but its compiler takes their side to be a subgroup's size. With vectors so
+            // wide, `f64` overruns its stack.
+            self.features.cooperative_matrix = false;
+            self.features.float64 = false;
+        }
         if [APPLE, ARM, INTEL, QUALCOMM].contains(&maker) || v12.driver_id == HONEYKRISP {
             self.limits.registers = FULL_REGISTERS / 2;
         }

@@ -165,7 +165,7 @@ impl Buffer {
 
     /// A buffer for short use. A small one comes from the pool, with its capacity rounded up so that it can be reused.
     pub(crate) fn pooled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
-        if len > MAX_POOLED_BUFFER_BYTES {
+        if len > MAX_POOLED_BUFFER_BYTES.min(Self::max_len(device) / 2) {
             return Self::new(device, len, location);
         }
         let min_granularity = if len > 4 << 10 { 32 << 10 } else { 4 << 10 };

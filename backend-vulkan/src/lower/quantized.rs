@@ -131,7 +131,9 @@ impl Lowering<'_> {
                         && shared_bytes(tile, rounds, has_subgroups) <= self.limits.shared_bytes
                         && (registers <= MAX_CODE_REGISTERS * 512 / threads.max(512)
                             || (loads_in_flight, threads) == (1, 128));
-                    if fits {
+                    let would_spill =
+                        self.limits.is_lean() && loads_in_flight > 1 && registers > MAX_CODE_REGISTERS / 2;
+                    if fits && !would_spill {
                         tiles.push(tile);
                     }
                 }

@@ -15,7 +15,6 @@ use crate::Vulkan;
 use crate::kernels::coopmat::layout::{FragmentLayout, Layouts};
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::probes::Probes;
-use crate::rates::Rates;
 
 /// If this variable is 1, kernels are made as they are for MoltenVK.
 const MOLTENVK: &str = "FERRULE_TEST_MOLTENVK";
@@ -218,7 +217,8 @@ fn every_kind() {
     }
     let device = &vulkan.context.device;
     let options = options("probes", Precision::F16);
-    Rates::of(&configured(GEMM_TILES, |_| {}).context.device, &options).unwrap();
+    let timed = configured(GEMM_TILES, |_| {});
+    timed.context.probes.find_limits(&timed.context.device, &options).unwrap();
     if let Some(fragment) = device.adapter.fragment() {
         Probes::default().find_layouts(device, fragment, &options).unwrap();
         let without_layouts = super::with_tiles(&vulkan, |context| context.probes.assume_layouts(fragment, None));

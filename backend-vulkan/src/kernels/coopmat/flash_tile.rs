@@ -11,6 +11,8 @@ const LEAN_SHAPES: &[(usize, usize, usize)] = &[(8, 4, 64), (4, 4, 64), (8, 2, 3
 /// The largest head, and the smallest subgroup, with which those keep their queries in registers.
 const MAX_LEAN_HEAD: usize = 64;
 const MIN_LEAN_SUBGROUP: usize = 16;
+/// The most elements of keys in a step for subgroups of 64. With more, and over 64 keys, RDNA 3 spills.
+const MAX_WIDE_STEP: usize = 64 * 128;
 
 /// The queries and keys that a workgroup takes in one step, and how its subgroups divide them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +50,7 @@ impl CoopmatFlashTile {
         }
         let fits = |tile: &Self| {
             (1..=fragment.subgroup.min(tile.step / CHUNK)).contains(&tile.threads_per_query())
+                && (fragment.subgroup <= 32 || tile.step <= 64 || tile.step * qk_dim.max(v_dim) <= MAX_WIDE_STEP)
                 && tile.threads() <= limits.workgroup_threads
                 && 16 * tile.shared() <= limits.shared_bytes
         };

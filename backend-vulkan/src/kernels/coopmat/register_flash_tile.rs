@@ -39,7 +39,7 @@ impl RegisterFlashTile {
         }
         let tile = |&(subgroups, rows, keys)| Self { fragment, layouts, subgroups, rows, keys, qk_dim, v_dim };
         let fits = |tile: &Self| {
-            (limits.software || tile.registers() <= MAX_REGISTERS)
+            (limits.software || tile.registers() + tile.copied_registers() <= MAX_REGISTERS)
                 && tile.threads() <= limits.workgroup_threads
                 && 16 * tile.shared() <= limits.shared_bytes
         };
@@ -79,6 +79,11 @@ impl RegisterFlashTile {
         let [keys, values] = self.head_fragments();
         self.rows * self.layouts.sums.len() * (keys + 2 * (self.keys + values)) / 2
             + 4 * self.fetches().iter().sum::<usize>()
+    }
+
+    /// What a subgroup of 64 may need beside those. On RDNA 3, every sixteen of its threads hold the queries whole.
+    fn copied_registers(self) -> usize {
+        if self.fragment.subgroup > 32 { self.rows * self.head_fragments()[0] * self.fragment.k / 2 } else { 0 }
     }
 
     /// The queries of one fragment of which a thread holds some scores.
