@@ -91,6 +91,11 @@ impl Prefix {
         for name in libraries {
             files::copy(shell::target().join(profile).join(&name), prefix.0.join("lib").join(name))?;
         }
+        if cfg!(target_os = "macos") {
+            // A library names its own place, which would be in the build folder.
+            let name = format!("@rpath/{}", Linking::Shared.library());
+            shell::command("install_name_tool").args(["-id", &name]).arg(prefix.library(Linking::Shared)).run()?;
+        }
         files::copy(shell::root().join(HEADER), prefix.0.join("include/ferrule.h"))?;
         let description = format!(
             "prefix=${{pcfiledir}}/../..\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
@@ -110,6 +115,12 @@ impl Prefix {
     /// The compiler's flags, from pkg-config if there is one.
     fn flags(&self, linking: Linking) -> Result<String> {
         let is_static = matches!(linking, Linking::Static);
+        if cfg!(target_env = "msvc") {
+            let library = if is_static { "ferrule_c.lib" } else { "ferrule_c.dll.lib" };
+            // These are options of Microsoft's linker.
+            let system = system_libraries()?.replace(' ', ",");
+            return Ok(format!("-Iinclude lib/{library} -fms-runtime-lib=dll -Wl,{system}"));
+        }
         if !shell::is_on_path("pkg-config") {
             let system = if is_static { system_libraries()? } else { "" };
             return Ok(format!("-Iinclude -Llib -lferrule_c {system}"));
@@ -133,13 +144,19 @@ impl Prefix {
                 _ => cc.arg(flag),
             };
         }
+        if cfg!(windows) {
+            // Windows has no run path, and looks beside the program.
+            files::copy(self.library(Linking::Shared), program.with_file_name(Linking::Shared.library()))?;
+            return cc.run();
+        }
         cc.arg(format!("-Wl,-rpath,{}", self.0.join("lib").display())).run()
     }
 }
 
 /// The C compiler, for C99 and with warnings denied.
 pub(crate) fn compiler() -> Command {
-    let mut cc = shell::command(env::var_os("CC").unwrap_or("cc".into()));
+    let usual = if cfg!(target_env = "msvc") { "clang" } else { "cc" };
+    let mut cc = shell::command(env::var_os("CC").unwrap_or(usual.into()));
     cc.args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]);
     cc
 }

@@ -28,7 +28,7 @@ fn every_case_gets_its_own_verdict() {
 
     let ran = folder.ferrule("check gone all --json");
     let expected = [
-        ("gone", "error", "No such file"),
+        ("gone", "error", "(os error 2)"),
         ("a", "error", "model.onnx"),
         ("b", "unsupported", "Frobnicate"),
         ("c", "wrong", r#"data set 1: output "y": 1 of 3 elements differ; at [2] got 2.0, expected 2.5"#),

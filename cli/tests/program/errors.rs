@@ -13,7 +13,7 @@ fn a_bad_model_gets_one_message_from_every_command() {
     folder.write("nothing.onnx", "");
     folder.write("folder.onnx/file", "");
     let cases =
-        [("gone.onnx", "No such file"), ("cut.onnx", "truncated"), ("nothing.onnx", "empty"), ("folder.onnx", "")];
+        [("gone.onnx", "(os error 2)"), ("cut.onnx", "truncated"), ("nothing.onnx", "empty"), ("folder.onnx", "")];
     for command in ["inspect", "run", "bench", "profile"] {
         for (model, cause) in cases {
             folder.ferrule(&format!("{command} {model}")).fails_with(&[model, cause]);

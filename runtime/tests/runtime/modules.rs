@@ -153,6 +153,8 @@ fn a_module_of_the_third_version_loads() {
     }
 }
 
+/// Windows lets nobody write to a mapped file.
+#[cfg(unix)]
 #[test]
 fn a_session_keeps_its_answers_when_its_module_is_written_over() {
     let g = Builder::new();
