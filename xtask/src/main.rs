@@ -5,6 +5,7 @@ mod burn;
 mod c;
 mod conformance;
 mod dist;
+mod drivers;
 mod files;
 mod fuzz;
 mod machine;
@@ -17,6 +18,7 @@ mod semver;
 mod shell;
 mod test;
 mod tidy;
+mod wasm;
 mod workspace;
 mod zoo;
 
@@ -38,6 +40,8 @@ enum Task {
     Conformance(conformance::Options),
     /// Run Burn's own backend tests on ferrule-burn, against the list of known failures.
     Burn(burn::Options),
+    /// Compile the GPU kernels for AMD, Intel, Adreno and Apple, and run their tests with other sizes of subgroups.
+    Drivers(drivers::Options),
     /// Fuzz what ferrule reads from files, with cargo-fuzz.
     Fuzz(fuzz::Options),
     /// Run the CPU kernels' tests under AddressSanitizer, with each buffer in an allocation of its own.
@@ -48,6 +52,8 @@ enum Task {
     Semver(semver::Options),
     /// Write an archive of the program, the C library and the provider into target/dist, and try it out.
     Dist(dist::Options),
+    /// Write the WebAssembly package and its example page into target/wasm.
+    Wasm(wasm::Options),
     /// Build and run the C program that trains from a module.
     CExample(c::Options),
     /// Rewrite bindings/c/include/ferrule.h.
@@ -67,11 +73,13 @@ fn main() -> ExitCode {
         Task::Scaling(options) => scaling::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Burn(options) => burn::run(&options),
+        Task::Drivers(options) => drivers::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Sanitize(options) => sanitize::run(&options),
         Task::Tidy => tidy::run(),
         Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(&options),
+        Task::Wasm(options) => wasm::run(&options),
         Task::CExample(options) => c::run(&options),
         Task::CHeader => c::write_header(),
         Task::Pytest(options) => python::run(&options),

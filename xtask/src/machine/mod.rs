@@ -1,8 +1,10 @@
 //! What this machine has for the tests, and setting up the rest without root.
 
 mod conda;
+pub(crate) mod mesa;
 mod need;
 pub(crate) mod onnxruntime;
+pub(crate) mod systems;
 pub(crate) mod venv;
 pub(crate) mod vulkan;
 

@@ -1,11 +1,11 @@
 //! What tests need beyond Rust and a C compiler: how to find each thing, how to install it, and what depends on it.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use super::{Machine, conda, onnxruntime, venv, vulkan};
+use super::{Machine, conda, mesa, onnxruntime, systems, venv, vulkan};
 use crate::files;
 use crate::manual::released;
 use crate::shell::{self, Run};
@@ -21,11 +21,17 @@ pub(crate) enum Need {
     Rustfmt,
     Clippy,
     Neon,
+    Desktops,
+    Wine,
+    Wasm,
+    Node,
+    Chromium,
     Python,
     Hub,
     TensorCores,
     Vulkan,
     Validation,
+    Mesa,
     Mpi,
     Valgrind,
     PkgConfig,
@@ -50,15 +56,21 @@ pub(crate) struct Description {
 }
 
 impl Need {
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 19] = [
         Self::Rustfmt,
         Self::Clippy,
         Self::Neon,
+        Self::Desktops,
+        Self::Wine,
+        Self::Wasm,
+        Self::Node,
+        Self::Chromium,
         Self::Python,
         Self::Hub,
         Self::TensorCores,
         Self::Vulkan,
         Self::Validation,
+        Self::Mesa,
         Self::Mpi,
         Self::Valgrind,
         Self::PkgConfig,
@@ -80,6 +92,29 @@ impl Need {
                 name: "Arm tools",
                 untested: "The NEON kernels",
                 remedy: "have rustup, and apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
+            },
+            Self::Desktops => Description {
+                name: "Rust for Windows and macOS",
+                untested: "Whether the workspace compiles for those systems",
+                remedy: "have rustup",
+            },
+            Self::Wine => Description {
+                name: "Wine",
+                untested: "The code that calls Windows",
+                remedy: "have rustup, and apt-get install wine wine64 gcc-mingw-w64-x86-64-win32",
+            },
+            Self::Wasm => {
+                Description { name: "Rust for WebAssembly", untested: "The WebAssembly package", remedy: "have rustup" }
+            }
+            Self::Node => Description {
+                name: "Node.js",
+                untested: "The WebAssembly package",
+                remedy: "install Node.js 20 or newer, with npm",
+            },
+            Self::Chromium => Description {
+                name: "Chromium",
+                untested: "The example page for WebAssembly",
+                remedy: "apt-get install chromium, or set FERRULE_CHROMIUM",
             },
             Self::Python => Description {
                 name: "Python packages",
@@ -106,10 +141,15 @@ impl Need {
                 untested: "The validity of Vulkan calls and of SPIR-V",
                 remedy: "put micromamba on PATH, or apt-get install vulkan-validationlayers spirv-tools",
             },
+            Self::Mesa => Description {
+                name: "Mesa's drivers",
+                untested: "Whether the kernels compile for AMD's, Intel's and Apple's GPUs",
+                remedy: "use Debian on x86-64, with micromamba on PATH",
+            },
             Self::Mpi => Description {
                 name: "Open MPI",
                 untested: "Splits and training over MPI",
-                remedy: "apt-get install libopenmpi-dev openmpi-bin libclang-dev",
+                remedy: "apt-get install libopenmpi-dev openmpi-bin libclang-dev hostname iproute2 procps",
             },
             Self::Valgrind => Description {
                 name: "valgrind",
@@ -141,7 +181,7 @@ impl Need {
 
     /// Whether installing it changes the toolchain, and so must not overlap with a build.
     pub(crate) fn changes_toolchain(self) -> bool {
-        matches!(self, Self::Rustfmt | Self::Clippy | Self::Neon)
+        matches!(self, Self::Rustfmt | Self::Clippy | Self::Neon | Self::Desktops | Self::Wine | Self::Wasm)
     }
 
     pub(super) fn detect(self, machine: &Machine) -> Status {
@@ -149,6 +189,15 @@ impl Need {
             Self::Rustfmt => rustup_status(shell::cargo("fmt --version").probe().is_some()),
             Self::Clippy => rustup_status(shell::cargo("clippy --version").probe().is_some()),
             Self::Neon => neon_status(),
+            Self::Desktops => rustup_status(systems::has_targets(systems::DESKTOPS)),
+            Self::Wine => match programs_status(&["wine", systems::MINGW_LINKER]) {
+                Status::Present => rustup_status(systems::has_targets(&[systems::MINGW])),
+                missing => missing,
+            },
+            Self::Wasm => rustup_status(systems::has_targets(&[systems::WASM])),
+            Self::Node => systems::node_problem().map_or(Status::Present, Status::Missing),
+            Self::Chromium if systems::chromium().is_some() => Status::Present,
+            Self::Chromium => Status::Missing("there is no chromium or google-chrome on PATH".into()),
             Self::Python if machine.zoo.own_python().is_some() || venv::is_current(venv::REQUIREMENTS) => {
                 Status::Present
             }
@@ -167,6 +216,7 @@ impl Need {
             Self::Vulkan => comes_with_lavapipe(machine, "no driver is installed"),
             Self::Validation if vulkan::has_system_validation() => Status::Present,
             Self::Validation => comes_with_lavapipe(machine, vulkan::NO_VALIDATION),
+            Self::Mesa => mesa_status(machine),
             Self::Mpi => mpi_status(),
             Self::Valgrind => programs_status(&["valgrind"]),
             Self::PkgConfig => programs_status(&["pkg-config"]),
@@ -181,13 +231,20 @@ impl Need {
         match self {
             Self::Rustfmt => shell::command("rustup").args(["component", "add", "rustfmt"]).run(),
             Self::Clippy => shell::command("rustup").args(["component", "add", "clippy"]).run(),
-            Self::Neon => shell::command("rustup").args(["target", "add", ARM_TARGET]).run(),
+            Self::Neon => systems::add_targets(&[ARM_TARGET]),
+            Self::Desktops => systems::add_targets(systems::DESKTOPS),
+            Self::Wine => systems::add_targets(&[systems::MINGW]),
+            Self::Wasm => systems::add_targets(&[systems::WASM]),
             Self::Python => machine.zoo.python().map(drop),
             Self::Hub => {
                 machine.provide(Self::Python)?;
                 machine.zoo.get(&[SMALL_MODEL]).map(drop)
             }
             Self::TensorCores => vulkan::install_lavapipe(),
+            Self::Mesa => {
+                machine.provide(Self::TensorCores)?;
+                mesa::install()
+            }
             Self::OnnxRuntime => onnxruntime::install(),
             _ => bail!("{} cannot be installed", self.describe().name),
         }
@@ -228,6 +285,16 @@ fn comes_with_lavapipe(machine: &Machine, reason: &str) -> Status {
     }
 }
 
+/// They run under the validation layer that comes with lavapipe.
+fn mesa_status(machine: &Machine) -> Status {
+    match machine.status(Need::TensorCores) {
+        Status::Missing(reason) => Status::Missing(reason.clone()),
+        Status::Present if mesa::is_installed() => Status::Present,
+        _ if mesa::archive().is_some() => Status::Installable("from Debian's packages, in target/mesa".into()),
+        _ => Status::Missing("this is not Debian on x86-64".into()),
+    }
+}
+
 fn neon_status() -> Status {
     if cfg!(target_arch = "aarch64") {
         return Status::Present;
@@ -235,8 +302,7 @@ fn neon_status() -> Status {
     if let Status::Missing(reason) = programs_status(&[ARM_EMULATOR, ARM_LINKER]) {
         return Status::Missing(reason);
     }
-    let library = shell::command("rustc").args(["--print", "target-libdir", "--target", ARM_TARGET]).probe();
-    rustup_status(library.is_some_and(|folder| Path::new(folder.trim()).is_dir()))
+    rustup_status(systems::has_targets(&[ARM_TARGET]))
 }
 
 fn mpi_status() -> Status {

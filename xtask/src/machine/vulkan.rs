@@ -43,7 +43,7 @@ impl Environment {
     }
 
     /// The system's driver, with conda-forge's loader and validation.
-    fn conda_validation() -> Result<Self> {
+    pub(super) fn conda_validation() -> Result<Self> {
         let mut environment = Self::system();
         environment.0.push(("PATH", shell::prepend_path("PATH", exported().join("bin"))?));
         environment.0.push(("LD_LIBRARY_PATH", shell::prepend_path("LD_LIBRARY_PATH", exported().join("lib"))?));
@@ -167,7 +167,7 @@ fn prefix() -> PathBuf {
 }
 
 /// The folder with links to the [`EXPORTED`] files, and the layer's manifest.
-fn exported() -> PathBuf {
+pub(super) fn exported() -> PathBuf {
     prefix().join("exported")
 }
 

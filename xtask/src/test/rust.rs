@@ -16,7 +16,7 @@ const VULKAN_BACKEND: &str = "backend-vulkan";
 const ON_VULKAN: &str = "on_vulkan";
 
 /// The Vulkan backend's tests that use cooperative matrices where the device has them.
-const TENSOR_CORE_TESTS: &[&str] = &["tests::halves::", "tests::integers::"];
+const TENSOR_CORE_TESTS: &[&str] = &["tests::halves::", "tests::integers::", "::fragments_that", "::tensor_cores_that"];
 /// The Vulkan backend's tests that `--quick` runs.
 const QUICK_VULKAN_TESTS: &[&str] = &["suite::broadcasting", "suite::matmuls", "suite::rows", "suite::sessions"];
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{examples, lints, models, neon, refusals, rust, training};
+use super::{desktops, examples, lints, models, neon, refusals, rust, training, wine};
 use crate::machine::Machine;
 use crate::machine::Need::{
     self, Clippy, History, Hub, Mpi, Neon, OnnxRuntime, PkgConfig, Python, Rustfmt, TensorCores, Valgrind, Validation,
@@ -10,7 +10,7 @@ use crate::machine::Need::{
 };
 use crate::manual::{self, released};
 use crate::shell::Run;
-use crate::{c, conformance, dist, fuzz, onnxruntime, python, sanitize, tidy};
+use crate::{c, conformance, dist, drivers, fuzz, onnxruntime, python, sanitize, tidy, wasm};
 
 /// The step that makes the shared release build.
 pub(super) const BUILD: &str = "build";
@@ -97,6 +97,7 @@ impl Step {
 pub(super) fn all() -> Vec<Step> {
     let mut steps: Vec<Step> = lint_steps().into_iter().map(Step::without_build).collect();
     steps.extend(rust_steps());
+    steps.extend(system_steps().into_iter().map(Step::without_build));
     steps.extend(model_steps());
     steps.extend(binding_steps());
     steps
@@ -124,10 +125,26 @@ fn rust_steps() -> Vec<Step> {
         Step::new("rust", "doctests", |machine, _| rust::doctests(machine)).optional(&[Vulkan]),
         Step::new("gpu", "vulkan-tests", rust::vulkan_tests).scope(Scope::Quick).needs(&[Vulkan]),
         Step::new("gpu", "tensor-cores", |machine, _| rust::tensor_core_tests(machine)).needs(&[TensorCores]),
+        Step::new("gpu", "drivers", |machine, _| drivers::check_sample(machine)).needs(&[Need::Mesa]),
         Step::new("cpu", "neon", |_, _| neon::test()).without_build().needs(&[Neon]),
         Step::new("cpu", "sanitize", |_, _| sanitize::run(&sanitize::Options::default()))
             .without_build()
             .scope(Scope::All),
+    ]
+}
+
+fn system_steps() -> Vec<Step> {
+    let step = |name, action| Step::new("systems", name, action);
+    let test_wasm: Action = |machine, scope| {
+        let mut cases = models::real_models(machine, scope.min(Scope::Standard))?;
+        cases.push(models::generated_models(machine)?.into());
+        cases.push(models::operators(machine)?.into());
+        wasm::test(machine, &cases)
+    };
+    vec![
+        step("windows-macos", |_, scope| desktops::check(scope)).needs(&[Need::Desktops]),
+        step("wine", |_, scope| wine::test(scope)).needs(&[Need::Wine]).concurrent(),
+        step("wasm", test_wasm).needs(&[Need::Wasm, Need::Node, Python, Hub]).optional(&[Need::Chromium]).concurrent(),
     ]
 }
 
@@ -223,7 +240,10 @@ fn binding_steps() -> Vec<Step> {
             .needs(&[Python, Hub])
             .concurrent(),
         step("provider-models", |machine, scope| {
-            onnxruntime::check_command(machine, "cpu")?.args(models::real_models(machine, scope)?).run()
+            let mut cases = crate::files::children(models::generated_models(machine)?);
+            cases.retain(|folder| crate::files::name_starts_with(folder, "drawn_"));
+            cases.extend(models::real_models(machine, scope)?);
+            onnxruntime::check_command(machine, "cpu")?.args(cases).run()
         })
         .needs(&[Python, Hub])
         .concurrent(),
