@@ -13,7 +13,7 @@ use ferrule_runtime::tensor_core::sync::Mutex;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Precision, Result};
 
 use crate::bf16::use_bf16;
-use crate::buffer_pool::BufferPool;
+use crate::buffer_pool::{BufferPool, LanePool};
 use crate::executable::CpuExecutable;
 use crate::host;
 use crate::mutable_tensor::MutableTensor;
@@ -51,6 +51,7 @@ pub struct Cpu {
     engine: Engine,
     /// Keeps the default pool, if it uses that, for other devices to find.
     _default_pool: Option<Arc<Engine>>,
+    lane: Option<LanePool>,
 }
 
 impl Cpu {
@@ -98,10 +99,10 @@ impl Cpu {
         };
         if options.threads.is_none() {
             let pool = default_pool()?;
-            return Self { engine: Engine::clone(&pool), _default_pool: Some(pool) }.at_level(simd);
+            return Self { engine: Engine::clone(&pool), _default_pool: Some(pool), lane: None }.at_level(simd);
         }
         let engine = Engine::new(EngineOptions { threads: options.threads, simd: Some(simd), cores });
-        Ok(Self { engine: engine.map_err(device_error)?, _default_pool: None })
+        Ok(Self { engine: engine.map_err(device_error)?, _default_pool: None, lane: None })
     }
 }
 
@@ -191,6 +192,10 @@ impl Backend for Cpu {
         Ok(MutableTensor::over(dtype, shape, HostBuffer::zeroed(Tensor::bytes_needed(dtype, shape)?)?))
     }
 
+    fn lane(&self, _: usize) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { lane: Some(LanePool::default()), ..self.clone() }))
+    }
+
     fn copies_weights(&self) -> bool {
         true
     }
@@ -215,6 +220,10 @@ impl Backend for Cpu {
             schedule.forbid_rounding();
         }
         use_bf16(&mut schedule, options.precision, &self.engine);
-        Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), BufferPool::new(options.reuse_outputs))?))
+        let outputs = match &self.lane {
+            Some(lane) if options.reuse_outputs => lane.pool(),
+            _ => BufferPool::new(options.reuse_outputs),
+        };
+        Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), outputs)?))
     }
 }

@@ -15,11 +15,29 @@ use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
 /// The allocator is as good at reusing anything smaller.
 const MIN_BYTES: usize = 32 << 10;
 
-/// The buffers that an executable's next run may write. They are at most as many as its last run took.
+/// The most idle buffers of a lane.
+const MAX_SHARED_BUFFERS: usize = 8;
+
+/// The buffers that an executable's next run may write. They are at most as many as its last run took, unless a lane shares them.
 pub(crate) struct BufferPool {
     free_list: Arc<FreeList>,
     /// The size from which outputs are pooled.
     min_bytes: usize,
+    is_shared: bool,
+}
+
+/// One pool for executables that run one after another. Each then writes to memory that is still in the cache.
+#[derive(Clone, Default)]
+pub(crate) struct LanePool(Arc<Mutex<Weak<FreeList>>>);
+
+impl LanePool {
+    pub(crate) fn pool(&self) -> BufferPool {
+        let mut pool = BufferPool { is_shared: true, ..BufferPool::new(true) };
+        let mut shared = self.0.lock();
+        pool.free_list = shared.upgrade().unwrap_or(pool.free_list);
+        *shared = Arc::downgrade(&pool.free_list);
+        pool
+    }
 }
 
 #[derive(Default)]
@@ -48,19 +66,25 @@ impl BufferPool {
     pub(crate) fn new(reuses: bool) -> Self {
         let free_list = Arc::<FreeList>::default();
         limits::offer_idle(Arc::downgrade(&free_list) as _);
-        Self { free_list, min_bytes: if reuses { MIN_BYTES } else { usize::MAX } }
+        Self { free_list, min_bytes: if reuses { MIN_BYTES } else { usize::MAX }, is_shared: false }
     }
 
-    /// Memory for outputs of these sizes. Pooled buffers that fit none of them are freed.
+    /// Memory for outputs of these sizes. Pooled buffers that fit none of them are freed, unless a lane shares them.
     pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<PooledBuffer>> {
         let capacity = sizes.iter().filter(|&&len| len >= self.min_bytes).count();
-        let emptied = FreeBuffers { buffers: Vec::new(), capacity };
+        let emptied =
+            FreeBuffers { buffers: Vec::new(), capacity: if self.is_shared { MAX_SHARED_BUFFERS } else { capacity } };
         let mut free = std::mem::replace(&mut *self.free_list.0.lock(), emptied).buffers;
         let mut reused = Vec::with_capacity(sizes.len());
         for &len in sizes {
             let fits = |buffer: &HostBuffer| (len..=len.saturating_add(len / 4)).contains(&buffer.len());
-            let position = if len >= self.min_bytes { free.iter().position(fits) } else { None };
-            reused.push(position.map(|position| free.swap_remove(position)));
+            let position = if len >= self.min_bytes { free.iter().rposition(fits) } else { None };
+            reused.push(position.map(|position| free.remove(position)));
+        }
+        if self.is_shared {
+            // The oldest make room for those that come back.
+            let kept = free.len().saturating_sub(MAX_SHARED_BUFFERS.saturating_sub(capacity));
+            self.free_list.0.lock().buffers.extend(free.split_off(kept));
         }
         // The rest are freed before anything is allocated, to keep the peak down.
         drop(free);

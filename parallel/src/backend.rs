@@ -107,7 +107,11 @@ impl Parallel {
             None if are_alike || mesh == Mesh::SINGLE || self.has_manual_stages => vec![1.0; devices.len()],
             None => self.measure()?.devices.iter().map(|device| device.gflops).collect(),
         };
-        Ok(devices.iter().zip(speeds).map(|(device, speed)| Capacity { speed, bytes: device.memory_bytes, is_cpu: device.is_cpu }).collect())
+        Ok(devices
+            .iter()
+            .zip(speeds)
+            .map(|(device, speed)| Capacity { speed, bytes: device.memory_bytes, is_cpu: device.is_cpu })
+            .collect())
     }
 
     /// The stage of each node.

@@ -135,8 +135,9 @@ impl CompiledSplit {
         let group = &backend.group;
         let capacities = backend.capacities(mesh)?;
         let speeds: Vec<u64> = capacities.iter().map(|rank| rank.speed.to_bits()).collect();
-        let (plan, stages) =
-            ShardingPlan::new(graph, mesh, capacities, |graph, stages| backend.assign_stages(graph, stages));
+        let (plan, stages) = ShardingPlan::new(graph, mesh, capacities, backend.micro_batches, |graph, stages| {
+            backend.assign_stages(graph, stages)
+        });
         let plan = Arc::new(plan);
         let content = if group.is_multi_process() { content_hash(graph)? } else { 0 };
         let fingerprint = stable_hash((mesh, backend.micro_batches, speeds, content));

@@ -54,6 +54,7 @@ mod shard;
 mod sharded_tensor;
 mod sharding_plan;
 mod shares;
+mod spin;
 mod stages;
 mod workers;
 

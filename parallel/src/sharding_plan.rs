@@ -20,7 +20,7 @@ const MAX_MICRO_BATCHES_PER_STAGE: usize = 4;
 pub(crate) struct ShardingPlan {
     pub(crate) mesh: Mesh,
     ranks: Vec<Capacity>,
-    /// `None` for a mesh with only tensor parallelism, which never divides the batch.
+    /// `None` for a mesh with only tensor parallelism, which divides the batch only on request.
     batch: Option<Batch>,
     pub(crate) stages: Vec<Stage>,
     flops: Size,
@@ -87,11 +87,12 @@ impl ShardingPlan {
         graph: &Graph,
         mesh: Mesh,
         ranks: Vec<Capacity>,
+        micro_batches: Option<NonZeroUsize>,
         assign_stages: impl Fn(&Graph, &[Capacity]) -> Vec<usize>,
     ) -> (Self, Vec<StageGraph>) {
         let flops = graph.nodes().map(flops).fold(Size::ZERO, |total, count| total + count);
         let weight_bytes = graph.nodes().map(weight_bytes).sum();
-        let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 {
+        let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 || micro_batches.is_some() {
             let (batch, graph) = shard_batch(graph);
             (Some(batch), Some(graph))
         } else {

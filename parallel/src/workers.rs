@@ -3,13 +3,11 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use ferrule_runtime::tensor_core::limits::Limits;
 use ferrule_runtime::tensor_core::sync::Mutex;
 
-/// How long a thread spins before it sleeps. A decoder's next step comes sooner.
-const SPIN_TIME: Duration = Duration::from_micros(500);
+use crate::spin::spin_for;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -96,12 +94,9 @@ impl Drop for Worker {
 
 /// `None` once the sender is gone.
 fn receive<T>(receiver: &Receiver<T>) -> Option<T> {
-    let started = Instant::now();
-    while started.elapsed() < SPIN_TIME {
-        match receiver.try_recv() {
-            Err(TryRecvError::Empty) => std::thread::yield_now(),
-            outcome => return outcome.ok(),
-        }
-    }
-    receiver.recv().ok()
+    let poll = || match receiver.try_recv() {
+        Err(TryRecvError::Empty) => None,
+        outcome => Some(outcome.ok()),
+    };
+    spin_for(poll).unwrap_or_else(|| receiver.recv().ok())
 }

@@ -4,14 +4,14 @@
 //! dropped in the next.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::{Data, Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// How long a receiver spins before it sleeps. Waking it takes longer than many layers do.
-const SPIN_TIME: Duration = Duration::from_micros(300);
+use crate::spin::spin_for;
 
 /// How often a sleeping receiver checks its interrupts, since a rank that hangs sends nothing.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -51,6 +51,8 @@ pub(super) struct Mailbox {
     /// One for each sender.
     queues: Mutex<Vec<PeerQueue>>,
     arrival: Condvar,
+    /// How many messages have come. A receiver spins on this, so that it does not hold up the sender.
+    deliveries: AtomicU64,
 }
 
 /// What one rank has sent, each with its round.
@@ -64,17 +66,21 @@ struct PeerQueue {
 
 impl Mailbox {
     pub(super) fn new(ranks: usize) -> Self {
-        Self { queues: Mutex::new((0..ranks).map(|_| PeerQueue::default()).collect()), arrival: Condvar::new() }
+        let queues = Mutex::new((0..ranks).map(|_| PeerQueue::default()).collect());
+        Self { queues, arrival: Condvar::new(), deliveries: AtomicU64::new(0) }
     }
 
     pub(super) fn deliver(&self, from: usize, message: Message) {
-        let queue = &mut self.queues.lock()[from];
+        let mut queues = self.queues.lock();
+        let queue = &mut queues[from];
         match message {
             Message::Tensor { round, tensor } => queue.tensors.push_back((round, tensor)),
             Message::Failed { round, reason } => queue.failures.push_back((round, reason)),
             Message::Closed => queue.is_closed = true,
             Message::Silent(time) => queue.silence = Some(time),
         }
+        drop(queues);
+        self.deliveries.fetch_add(1, Ordering::Release);
         self.arrival.notify_all();
     }
 
@@ -82,12 +88,14 @@ impl Mailbox {
     /// `names`.
     pub(super) fn receive(&self, from: usize, round: u64, names: &[String]) -> Result<Data> {
         let mut queues = self.queues.lock();
-        let started = Instant::now();
+        let mut may_spin = true;
         loop {
+            let seen = self.deliveries.load(Ordering::Acquire);
             if let Some(result) = try_receive(&mut queues, from, round, names) {
                 return result;
-            } else if started.elapsed() < SPIN_TIME {
-                MutexGuard::unlocked(&mut queues, std::thread::yield_now);
+            } else if may_spin {
+                let next_delivery = || (self.deliveries.load(Ordering::Acquire) != seen).then_some(());
+                may_spin = MutexGuard::unlocked(&mut queues, || spin_for(next_delivery)).is_some();
             } else if self.arrival.wait_for(&mut queues, POLL_INTERVAL).timed_out() {
                 MutexGuard::unlocked(&mut queues, limits::check)?;
             }

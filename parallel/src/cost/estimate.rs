@@ -56,8 +56,13 @@ pub(super) fn estimate(
         bytes: device.memory_bytes(),
         is_cpu: device.is_cpu(),
     };
-    let (plan, stages) =
-        ShardingPlan::new(graph, mesh, cluster.devices.iter().map(capacity).collect(), balanced_stages);
+    let (plan, stages) = ShardingPlan::new(
+        graph,
+        mesh,
+        cluster.devices.iter().map(capacity).collect(),
+        requested_micro_batches,
+        balanced_stages,
+    );
     let is_cpu = cluster.devices.iter().all(DeviceSpeed::is_cpu);
     let batches = plan.micro_batches(call, requested_micro_batches, min_arithmetic_intensity(is_cpu))?;
     let pieces: usize = batches.by_replica.iter().map(Vec::len).sum();

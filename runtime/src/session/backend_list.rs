@@ -97,7 +97,7 @@ struct ListPlan {
 }
 
 fn binding<'a>(call: &Call<'a>) -> OutputBinding<'a> {
-    OutputBinding { keep: call.keep, replaces: call.replaces, donation: Donation::Slots }
+    OutputBinding { keep: call.keep, replaces: call.replaces, donation: Donation::Slots, recycles: &[] }
 }
 
 impl Plan for ListPlan {

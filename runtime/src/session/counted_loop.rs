@@ -109,7 +109,7 @@ impl CountedLoop {
         // The first pass must leave the loop's inputs alone. Its outputs are the loop's own, for the rest to overwrite.
         let keep = vec![true; feeds.len()];
         let replaces: Vec<Option<usize>> = feeds.iter().map(|&input| (input >= first_stack).then_some(input)).collect();
-        let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: Donation::Scratch };
+        let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: Donation::Scratch, recycles: &[] };
         let mut outputs = self.segment.run(&inputs, &sizes, binding, Delivery::Return, profiling.as_deref_mut())?;
         if count > 1 {
             for (&input, output) in feeds.iter().zip(outputs) {

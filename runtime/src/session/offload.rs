@@ -47,7 +47,7 @@ impl Placement {
             let lane = backend.lane(0).unwrap_or_else(|| backend.clone());
             backends.push(Arc::new(BackendList::new([lane, host.clone()])?));
         }
-        backends.push(Arc::new(BackendList::new([host.clone()])?));
+        backends.push(Arc::new(BackendList::new([host.lane(0).unwrap_or_else(|| host.clone())])?));
         let mut is_weight = weights(graph);
         for view in graph.nodes().filter(|node| matches!(node.op(), Op::View(_))) {
             is_weight[view.index()] = is_weight[view.input(0).index()];

@@ -36,6 +36,8 @@ pub(crate) struct OutputBinding<'a> {
     pub(crate) keep: &'a [bool],
     pub(crate) replaces: &'a [Option<usize>],
     pub(crate) donation: Donation,
+    /// For each output, an input that only this run has made and needs, whatever the `donation`.
+    pub(crate) recycles: &'a [Option<usize>],
 }
 
 /// How far a run may overwrite the inputs that its caller gives up.
@@ -125,7 +127,7 @@ impl Segment {
     ) -> Result<Vec<Data>> {
         let keep = vec![true; passes.feeds.len()];
         let replaces: Vec<Option<usize>> = passes.feeds.iter().copied().map(Some).collect();
-        let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: Donation::Scratch };
+        let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: Donation::Scratch, recycles: &[] };
         self.with_plan(inputs, sizes, binding, None, |plan, Call { inputs, keep, replaces, .. }| {
             if profiling.is_none()
                 && let Some(outputs) = plan.repeat(Call { keep, replaces, ..Call::new(inputs) }, passes)?
@@ -171,7 +173,10 @@ impl Segment {
         let outputs = work(&mut *bound.plan, Call { keep: binding.keep, replaces, ..Call::new(&run.inputs) });
         match (queue, &outputs) {
             (Some(queue), Ok(outputs)) => {
-                let is_new = |(position, _): &(usize, &Data)| replaces.get(*position).is_none_or(Option::is_none);
+                let is_new = |&(position, output): &(usize, &Data)| {
+                    let replaced = replaces.get(position).and_then(|&input| run.inputs.get(input?));
+                    !matches!((output, replaced), (Data::Device(new), Some(Data::Device(old))) if Arc::ptr_eq(new, old))
+                };
                 let bytes = |(_, data): (usize, &Data)| data.shape().elements() * data.dtype().bytes();
                 let output_bytes = outputs.iter().enumerate().filter(is_new).map(bytes).sum();
                 queue.push(InFlight { bound, idle: self.idle.clone(), output_bytes });

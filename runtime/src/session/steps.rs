@@ -1,6 +1,6 @@
 //! Turns the partitions of a graph into compiled steps, which hand values to each other through slots.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ferrule_compiler::partition::{Runner, Subgraph, Target, partition};
@@ -46,16 +46,22 @@ pub(super) struct Destination {
     leaves: bool,
     /// Whether a later step reads it.
     is_read: bool,
+    /// Whether anything but a segment reads it, which may hold it for longer.
+    is_shared: bool,
+    /// An input of its segment whose memory it may take.
+    pub(super) recycles: Option<usize>,
 }
 
 impl Steps {
-    /// Without a `placement`, each node goes to the first of the `backends` that runs it.
+    /// Without a `placement`, each node goes to the first of the `backends` that runs it. If it `recycles`, a value
+    /// that passes from segment to segment, such as a residual stream, is updated in place.
     pub(super) fn compile(
         graph: &Graph,
         backends: &[Arc<dyn Backend>],
         placement: Option<&Placement>,
         options: &Options,
         dump: Option<&dump::Folder>,
+        recycles: bool,
     ) -> Result<Self> {
         let usable = usable(backends, options);
         let placed = placement.map(Placement::targets).unwrap_or_default();
@@ -74,6 +80,9 @@ impl Steps {
         let mut list = Vec::new();
         let mut count = slots.len();
         let mut destinations = Destination::all(&parts, graph);
+        if recycles {
+            Destination::recycle(&mut destinations, &parts, graph);
+        }
         for part in &parts {
             let mut inputs: Vec<_> = part.inputs.iter().copied().collect();
             let outputs: Vec<_> = part.outputs.iter().copied().collect();
@@ -129,6 +138,7 @@ impl Destination {
             for &value in inputs {
                 let destination = all.entry(value).or_default();
                 destination.is_read = true;
+                destination.is_shared |= !matches!(runner, Runner::Backend(_));
                 destination.leaves |= match runner {
                     Runner::ControlFlow(_) => graph.node(value).shape().rank() == 0,
                     Runner::Communication(node) => {
@@ -143,6 +153,22 @@ impl Destination {
             all.entry(node.value()).or_default().outputs.push(position);
         }
         all
+    }
+
+    /// Pairs outputs of segments with inputs of their type that nothing reads afterwards.
+    fn recycle(all: &mut HashMap<Value, Self>, parts: &[Subgraph], graph: &Graph) {
+        let is_private = |own: &Self| own.outputs.is_empty() && !own.leaves && !own.is_shared;
+        let mut is_read_later = HashSet::new();
+        for part in parts.iter().rev() {
+            let is_dead = |&(_, value): &(usize, &Value)| is_read_later.insert(*value) && is_private(&all[value]);
+            let mut dead: Vec<_> = part.inputs.iter().enumerate().filter(is_dead).collect();
+            for &output in &part.outputs {
+                let same_type = dead.iter().position(|&(_, &input)| graph.node(input).ty() == graph.node(output).ty());
+                if let Some((destination, found)) = all.get_mut(&output).filter(|own| is_private(own)).zip(same_type) {
+                    destination.recycles = Some(dead.remove(found).0);
+                }
+            }
+        }
     }
 
     pub(super) fn stays(&self, keep: &[bool]) -> bool {

@@ -70,8 +70,12 @@ impl<'a> PlannedRun<'a> {
         may_grow: &[bool],
     ) -> Result<Self> {
         let mut replaces = if binding.donation == Donation::Slots { Vec::new() } else { binding.replaces.to_vec() };
-        if !updates.is_empty() {
+        if !updates.is_empty() || binding.recycles.iter().any(Option::is_some) {
             replaces.resize(binding.keep.len(), None);
+        }
+        let is_updated = |input: usize| updates.iter().flat_map(|own| &own.ports).any(|&(own, _)| own == input);
+        for (replaced, &recycled) in replaces.iter_mut().zip(binding.recycles) {
+            *replaced = replaced.or(recycled.filter(|&input| !is_updated(input)));
         }
         let mut run = Self { inputs, copying_sizes: sizes.clone(), sizes, replaces, storages, caches: Vec::new() };
         for Updates { ports, copies, growth, .. } in updates {

@@ -67,8 +67,9 @@ impl Variant {
         source.check_unchanged()?;
         let passes = if compilation == Compilation::Model { CANONICAL } else { &[] };
         let steps = prepare_dumping(source, passes, backends, options).and_then(|(graph, dump)| {
-            let compile =
-                |placement: Option<&Placement>| Steps::compile(&graph, backends, placement, options, dump.as_ref());
+            let compile = |placement: Option<&Placement>| {
+                Steps::compile(&graph, backends, placement, options, dump.as_ref(), compilation != Compilation::Model)
+            };
             if compilation == Compilation::Part {
                 compile(None)
             } else {
@@ -175,7 +176,9 @@ impl<'b> Execution<'_, 'b> {
                     let is_last = position + 1 == steps.list.len();
                     let keep: Vec<bool> = destinations.iter().map(|own| own.stays(self.binding.keep)).collect();
                     let replaces = self.replacements(step, destinations, is_last);
-                    let binding = OutputBinding { keep: &keep, replaces: &replaces, ..self.binding };
+                    let recycles: Vec<Option<usize>> = destinations.iter().map(|own| own.recycles).collect();
+                    let binding =
+                        OutputBinding { keep: &keep, replaces: &replaces, recycles: &recycles, ..self.binding };
                     if binding.donation != Donation::Slots && !replaces.is_empty() {
                         self.queue.wait()?;
                     }
