@@ -1,5 +1,6 @@
 //! `cargo xtask test`: chooses the steps, says what the machine lacks for them, and runs them.
 
+mod desktops;
 mod examples;
 mod lints;
 mod models;
@@ -10,6 +11,7 @@ mod runner;
 mod rust;
 mod steps;
 mod training;
+mod wine;
 
 use std::collections::BTreeSet;
 use std::env;
