@@ -125,7 +125,7 @@ pub(crate) struct Adapter {
     pub(crate) fragment: Option<Fragment>,
     /// What a faulty driver makes of each kernel.
     #[cfg(test)]
-    pub(crate) miscompile: Option<fn(&mut [u32]) -> Result<()>>,
+    pub(crate) miscompile: Option<super::faulty::Miscompile>,
 }
 
 impl Adapter {

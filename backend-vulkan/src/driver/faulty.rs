@@ -100,6 +100,9 @@ interposers! {
     c"vkWaitForFences" (a: Word, b: u32, c: Word, d: u32, e: u64) true,
 }
 
+/// Changes a kernel's SPIR-V, or refuses it.
+pub(crate) type Miscompile = fn(&mut [u32]) -> crate::error::Result<()>;
+
 /// The kernel that the driver is to get in place of `code`.
 pub(crate) fn miscompiled(adapter: &Adapter, mut code: Vec<u32>) -> crate::error::Result<Vec<u32>> {
     if let Some(miscompile) = adapter.miscompile {

@@ -9,6 +9,7 @@ use ferrule_runtime::{Backend, ErrorKind, Options, Reference, Session};
 use super::halves::{eighths, error};
 use super::{VULKAN, best_adapter, check, configured, graph_of, noise, options};
 use crate::driver::Adapter;
+use crate::driver::faulty::{FAULTS, Miscompile};
 use crate::error::{Error, Result};
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::{Feature, Vulkan};
@@ -18,8 +19,6 @@ const UNSIGNED_DIVISION: u32 = 134;
 const SUBGROUP_SUM: u32 = 350;
 const SUBGROUP_MAXIMUM: u32 = 358;
 const MATRIX_MULTIPLY_ADD: u32 = 4459;
-
-type Miscompile = fn(&mut [u32]) -> Result<()>;
 
 /// Edits each instruction with this opcode.
 fn edit(code: &mut [u32], opcode: u32, change: impl Fn(&mut [u32])) {
@@ -140,7 +139,7 @@ fn an_optional_device_without_f64_gives_way() {
 
 #[test]
 fn an_optional_device_gives_way_only_for_calls_that_do_not_fit() {
-    let _frees_idle_plans = crate::driver::faulty::FAULTS.lock();
+    let _frees_idle_plans = FAULTS.lock();
     let vulkan = configured(GEMM_TILES, |adapter| adapter.memory_limit = Some(1 << 20));
     let g = Builder::new();
     g.output("y", (g.input("x", DType::F32, shape![g.symbol("len")]).unwrap() + 1.0).unwrap()).unwrap();
