@@ -17,7 +17,7 @@ use ferrule_graph::{Port, Tensor};
 ///     ..NodeDefinition::default()
 /// };
 /// let graph = GraphDefinition {
-///     inputs: vec![Port::new("x", Some(DType::F32), Some(Default::default()))],
+///     inputs: vec![Port::new("x", Some(DType::F32), Some(Vec::new().into()))],
 ///     outputs: vec![Port::new("y", None, None)],
 ///     initializers: [("bias".into(), Tensor::scalar(2.0f32))].into(),
 ///     nodes: vec![add],
