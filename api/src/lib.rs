@@ -54,6 +54,8 @@
 //! | `llm` | language models: `llm` | no |
 //! | `schema` | and output that is constrained to a JSON schema | no |
 //! | `image` | images as tensors; with `onnx`, inputs from any kind of file | no |
+//! | `suite` | `runtime::suite`, which tests a device against the reference interpreter | no |
+//! | `logging` | a logger for standard error | no |
 //! | `ndarray` | tensors to and from the arrays of `ndarray` | no |
 //! | `hub` | `hf:` names | no |
 
@@ -68,6 +70,8 @@ pub mod image;
 pub mod inputs;
 #[cfg(feature = "llm")]
 pub mod llm;
+#[cfg(feature = "logging")]
+pub mod logging;
 mod model;
 #[cfg(feature = "parallel")]
 mod split;

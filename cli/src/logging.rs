@@ -1,23 +1,13 @@
-//! The log on standard error, which `FERRULE_LOG` filters.
+//! The format of the log on standard error.
 
 use std::io::Write;
 use std::time::Instant;
 
-use log::{Level, LevelFilter};
+use log::Level;
 
-/// A bare level is for ferrule's own crates. Anything else is a filter as `env_logger` reads it.
 pub(crate) fn start() {
-    let mut builder = env_logger::Builder::new();
+    let mut builder = ferrule_api::logging::builder();
     let started = Instant::now();
-    builder.filter_module("ferrule", LevelFilter::Warn);
-    match std::env::var("FERRULE_LOG").unwrap_or_default().trim() {
-        "" => &mut builder,
-        "1" => builder.filter_module("ferrule", LevelFilter::Debug),
-        filter => match filter.parse() {
-            Ok(level) => builder.filter_module("ferrule", level),
-            Err(_) => builder.parse_filters(filter),
-        },
-    };
     builder.format(move |out, record| {
         if record.level() == Level::Warn {
             crate::text::eprint_line(format_args!("note: {}", record.args()));

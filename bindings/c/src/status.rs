@@ -79,6 +79,7 @@ thread_local! {
 
 /// Runs the body of a call. An error or a panic becomes a status and a message.
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> Status {
+    ferrule_api::logging::start();
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Failure(Status::Bug, format!("a bug in ferrule: {}", text.unwrap_or("it panicked"))))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ferrule
-from models import COUNTER, parse
+from models import COUNTER, UPSCALER, parse
 
 ENDLESS, SHORT = {"passes": 2**62, "start": 0}, {"passes": 5, "start": 1}
 
@@ -51,3 +54,10 @@ def test_limits_must_be_positive() -> None:
         ferrule.InferenceSession(COUNTER, device="cpu", memory_budget=-1)
     with pytest.raises(ferrule.InputError, match="timeout"):
         ferrule.InferenceSession(COUNTER, device="cpu").run(None, SHORT, timeout=float("nan"))
+
+
+def test_weights_that_do_not_fit_on_vulkan_are_mentioned() -> None:
+    command = [sys.executable, "-c", "import ferrule, sys; ferrule.InferenceSession(sys.argv[1], device='vulkan')"]
+    environment = os.environ | {"FERRULE_VULKAN_MEMORY_MB": "0.01"}
+    done = subprocess.run([*command, UPSCALER], env=environment, capture_output=True, text=True, check=True)
+    assert "the model's weights do not fit vulkan:0" in done.stderr

@@ -12,7 +12,7 @@ use crate::shell::{Failures, Run, cargo};
 use crate::workspace;
 
 /// Features of `api` that are linted alone. Those with large dependencies are kept for `--all`.
-const LIGHT_FEATURES: &[&str] = &["cpu", "onnx", "parallel", "train", "files", "image"];
+const LIGHT_FEATURES: &[&str] = &["cpu", "onnx", "parallel", "train", "files", "image", "logging"];
 const HEAVY_FEATURES: &[&str] = &["vulkan", "hub"];
 
 /// Selecting these beside `api` keeps their dependencies' features the same from one feature of `api` to the next,

@@ -61,6 +61,7 @@ pub unsafe extern "C" fn CreateEpFactories(
         Err(status) => return status,
     };
     status_of(|| {
+        ferrule_api::logging::start();
         if capacity == 0 {
             return Err(Error::invalid("there is no room for a factory"));
         }
