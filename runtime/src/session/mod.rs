@@ -230,7 +230,8 @@ impl Session {
             let donates = compiled.outputs.iter().any(|name| replaced(name).is_some());
             let replaces = if donates { compiled.outputs.iter().map(replaced).collect() } else { Vec::new() };
             let overwrites = donates && run_options.donation != Donation::Slots;
-            let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: run_options.donation, recycles: &[] };
+            let binding =
+                OutputBinding { keep: &keep, replaces: &replaces, donation: run_options.donation, recycles: &[] };
             let delivery = match run_options.queue.as_deref_mut() {
                 Some(queue) => Delivery::Queue(queue),
                 None => compiled.delivery(&mut run_options.buffers),

@@ -177,8 +177,8 @@ impl Tensor {
 
     fn code(&self, index: usize) -> u8 {
         let bits = self.dtype.bits();
-        let first = index * bits;
-        self.bytes[first / 8] << (8 - bits - first % 8) >> (8 - bits)
+        let per_byte = 8 / bits;
+        self.bytes[index / per_byte] << (8 - bits - index % per_byte * bits) >> (8 - bits)
     }
 
     /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
