@@ -36,8 +36,8 @@ struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List the devices
-    Devices,
+    /// List the devices; with --check, also test them
+    Devices(devices::Flags),
     /// Show a model's inputs, outputs and operators; with --device, also its kernels and splits
     Inspect(inspect::Flags),
     /// Run a model once
@@ -74,7 +74,7 @@ fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     logging::start();
     let result = match &command {
-        Command::Devices => devices::execute(json),
+        Command::Devices(flags) => devices::execute(flags, json),
         Command::Inspect(flags) => inspect::execute(flags, json),
         Command::Run(flags) => run::execute(flags, json),
         #[cfg(feature = "llm")]
@@ -105,7 +105,10 @@ fn report_failure(error: &anyhow::Error, command: &Command) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         // A reader such as `head` has closed the pipe, which is not a failure. But a check that was cut short has not
         // passed.
-        return ExitCode::from(u8::from(matches!(command, Command::Check(_) | Command::Verify(_))));
+        return ExitCode::from(u8::from(matches!(
+            command,
+            Command::Check(_) | Command::Verify(_) | Command::Devices(devices::Flags { check: true, .. })
+        )));
     }
     let rank = ranks::rank().map_or(String::new(), |rank| format!(" on rank {rank}"));
     // If standard error is closed too, there is nowhere to report that.

@@ -19,6 +19,17 @@ fn without_a_driver_only_asking_for_vulkan_fails() {
     without_driver(&folder, "run relu.onnx --shape 3 --device vulkan").fails_with(&["Vulkan driver"]);
 }
 
+#[test]
+fn a_check_reports_each_family_of_the_suite() {
+    let folder = Folder::new();
+    without_driver(&folder, "devices --check --only views,pools")
+        .prints(&["ferrule ", "cpu: ", "views", "pools", " ok "]);
+    let lines = folder.ferrule("devices --check --device cpu --only views --json").succeeds().json();
+    assert_eq!((lines.len(), &lines[1]["family"]), (2, &"views".into()));
+    assert_eq!(lines[1]["failures"].as_array().map(Vec::len), Some(0));
+    without_driver(&folder, "devices --check --device vulkan --json").fails_with(&["Vulkan driver"]);
+}
+
 #[cfg(feature = "vulkan")]
 #[test]
 fn auto_settles_on_vulkan_only_with_a_real_gpu() {
