@@ -34,7 +34,7 @@ pub(crate) struct DeviceFlags {
     /// Split the model over the devices: pipeline, tensor, data, auto, or a mesh such as data=2,tensor=2
     #[arg(long, value_name = "S")]
     split: Option<Strategy>,
-    /// The number of micro-batches in a pipeline [default: the number that is predicted to be fastest]
+    /// The number of micro-batches in a split [default: the number that is predicted to be fastest]
     #[arg(long, value_name = "N")]
     pub(crate) micro_batches: Option<NonZeroUsize>,
     /// Split it over the processes that mpirun started, each with its --device [default split: auto]

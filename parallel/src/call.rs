@@ -81,7 +81,8 @@ impl SplitCall {
             transfer_bytes: self.moved.bytes(),
             ..CallResult::default()
         };
-        for result in group.run(move |local, world| self.run_rank(local, world))? {
+        let call = Arc::new(self);
+        for result in group.run(move |local, world| call.run_rank(local, world))? {
             all.add(result);
         }
         let mut outputs = Vec::new();
@@ -103,35 +104,66 @@ impl SplitCall {
         Ok((outputs, all))
     }
 
-    fn run_rank(&self, local: usize, world: &Arc<Endpoint>) -> Result<CallResult> {
-        let BoundGraph { compiled, outputs: ports, .. } = &*self.bound;
-        let is_multi_process = compiled.backend.group.is_multi_process();
+    fn run_rank(self: &Arc<Self>, local: usize, world: &Arc<Endpoint>) -> Result<CallResult> {
+        let BoundGraph { compiled, tasks, .. } = &*self.bound;
+        let group = &compiled.backend.group;
         let own_keep: Vec<u64> = self.keep.iter().map(|&keep| keep.into()).collect();
-        let keeps = if is_multi_process { agree(world, self.fingerprint(), &own_keep)? } else { vec![own_keep] };
+        let keeps =
+            if group.is_multi_process() { agree(world, self.fingerprint(), &own_keep)? } else { vec![own_keep] };
+        let is_kept: Vec<bool> =
+            (0..self.keep.len()).map(|output| keeps.iter().any(|keep| keep[output] != 0)).collect();
+
         let mut result = CallResult::default();
-        for (output, port) in ports.iter().enumerate() {
-            let is_kept = keeps.iter().any(|keep| keep[output] != 0);
-            result.outputs.push(Output { parts: vec![None; port.distribution.pieces.len()], is_kept, whole: None });
+        if compiled.plan.mesh.interleaves() && tasks[local].len() > 1 {
+            let call = self.clone();
+            let every_other = move |first: usize, world: &Arc<Endpoint>| {
+                call.run_tasks(local, call.bound.tasks[local].iter().skip(first).step_by(2), world, &is_kept)
+            };
+            for half in group.interleave(world, every_other)? {
+                result.add(half);
+            }
+        } else {
+            result = self.run_tasks(local, tasks[local].iter(), world, &is_kept)?;
         }
 
-        let links = compiled.links[local].clone();
+        if group.is_multi_process() {
+            self.deliver(world, &keeps, &mut result.outputs)?;
+            if self.started.is_some() {
+                let sent = Tensor::vector(vec![result.transfers as u64, result.transfer_bytes as u64]);
+                let sums: Vec<u64> = world.all_reduce(&sent)?.to_vec()?;
+                result.transfers = sums[0] as usize;
+                result.transfer_bytes = sums[1] as usize;
+            }
+        }
+        Ok(result)
+    }
+
+    /// Runs some of a rank's micro-batches, one after another.
+    fn run_tasks<'a>(
+        &self,
+        local: usize,
+        tasks: impl Iterator<Item = &'a Task>,
+        world: &Arc<Endpoint>,
+        is_kept: &[bool],
+    ) -> Result<CallResult> {
+        let mut result = CallResult::default();
+        for (port, &is_kept) in self.bound.outputs.iter().zip(is_kept) {
+            result.outputs.push(Output { parts: vec![None; port.distribution.pieces.len()], is_kept, whole: None });
+        }
+        let links = self.bound.compiled.links[local].clone();
         let connection = Arc::new(Connection { world: world.clone(), links, traffic: Traffic::default() });
         // A device works on one micro-batch while the host prepares the next.
         let mut earlier: Option<Box<dyn Plan>> = None;
-        for task in &self.bound.tasks[local] {
+        for task in tasks {
             let plan = self.submit(local, task, &connection, &mut result)?;
             earlier.replace(plan).map_or(Ok(()), |mut plan| plan.wait())?;
         }
         earlier.map_or(Ok(()), |mut plan| plan.wait())?;
-
-        let mut sent = vec![connection.traffic.transfers() as u64, connection.traffic.bytes() as u64];
-        if is_multi_process {
-            self.deliver(world, &keeps, &mut result.outputs)?;
-            if self.started.is_some() {
-                sent = world.all_reduce(&Tensor::vector(sent))?.to_vec()?;
-            }
-        }
-        Ok(CallResult { transfers: sent[0] as usize, transfer_bytes: sent[1] as usize, ..result })
+        Ok(CallResult {
+            transfers: connection.traffic.transfers(),
+            transfer_bytes: connection.traffic.bytes(),
+            ..result
+        })
     }
 
     /// Starts one micro-batch, and adds its outputs to the `result`.

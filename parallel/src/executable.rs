@@ -22,7 +22,7 @@ use crate::mesh::Mesh;
 use crate::process_group::{agree, stable_hash};
 use crate::rank_graph::rank_graph;
 use crate::shard::WeightShards;
-use crate::sharding_plan::{MicroBatches, Port, ShardingPlan};
+use crate::sharding_plan::{Batching, MicroBatches, Port, ShardingPlan};
 
 pub(crate) struct ParallelExecutable {
     backend: Parallel,
@@ -41,7 +41,7 @@ enum Compilation {
 /// A graph that is divided over a mesh and compiled.
 pub(crate) struct CompiledSplit {
     pub(crate) backend: Parallel,
-    plan: Arc<ShardingPlan>,
+    pub(crate) plan: Arc<ShardingPlan>,
     inputs: usize,
     outputs: Vec<Type>,
     /// For each rank of this process, its graph if it has any work, and its links.
@@ -135,9 +135,9 @@ impl CompiledSplit {
         let group = &backend.group;
         let capacities = backend.capacities(mesh)?;
         let speeds: Vec<u64> = capacities.iter().map(|rank| rank.speed.to_bits()).collect();
-        let (plan, stages) = ShardingPlan::new(graph, mesh, capacities, backend.micro_batches, |graph, stages| {
-            backend.assign_stages(graph, stages)
-        });
+        let batching = Batching { requested: backend.micro_batches, sends_in_background: group.is_multi_process() };
+        let (plan, stages) =
+            ShardingPlan::new(graph, mesh, capacities, batching, |graph, stages| backend.assign_stages(graph, stages));
         let plan = Arc::new(plan);
         let content = if group.is_multi_process() { content_hash(graph)? } else { 0 };
         let fingerprint = stable_hash((mesh, backend.micro_batches, speeds, content));
@@ -184,7 +184,7 @@ impl CompiledSplit {
         } else {
             min_arithmetic_intensity(group.devices.iter().all(|device| device.is_cpu))
         };
-        let micro_batches = self.plan.micro_batches(sizes, self.backend.micro_batches, min_intensity)?;
+        let micro_batches = self.plan.micro_batches(sizes, min_intensity)?;
         if let Some(warning) = &micro_batches.warning {
             self.backend.warn_once(warning);
         }

@@ -57,6 +57,11 @@ impl Mesh {
         self.data.saturating_mul(self.pipeline).saturating_mul(self.tensor)
     }
 
+    /// Whether a rank runs its micro-batches two at a time, in turns. A stage could not, since the next expects them in order.
+    pub(crate) fn interleaves(self) -> bool {
+        self.pipeline == 1 && self.tensor > 1
+    }
+
     /// Every mesh with this number of devices.
     pub(crate) fn all(devices: usize) -> impl Iterator<Item = Self> {
         let divisors = |of: usize| (1..=of).filter(move |&divisor| of.is_multiple_of(divisor));

@@ -9,7 +9,7 @@ use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Options, Result};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::collective::{Collectives, Endpoint, PeerError, all_to_all, named_threads};
+use crate::collective::{Abandoned, Collectives, Endpoint, PeerError, all_to_all, named_threads};
 use crate::links::{self, RankLinks};
 use crate::workers::Workers;
 
@@ -164,6 +164,18 @@ impl ProcessGroup {
         };
         let error = first_error.lock().take();
         error.map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
+    }
+
+    /// Within one rank's work, runs `work` for the numbers 0 and 1 in turns: each computes while the other's messages travel.
+    pub(crate) fn interleave<T: Send + 'static>(
+        &self,
+        world: &Endpoint,
+        work: impl Fn(usize, &Arc<Endpoint>) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<Vec<T>> {
+        let no_thread = |error| Error::device(world.name(), format!("a micro-batch has no thread: {error}"));
+        let mut results = self.workers.run(world.interleave(work).into()).map_err(no_thread)?;
+        results.retain(|result| !result.as_ref().is_err_and(Abandoned::is_cause_of));
+        results.into_iter().collect()
     }
 }
 

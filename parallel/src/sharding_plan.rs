@@ -20,11 +20,32 @@ const MAX_MICRO_BATCHES_PER_STAGE: usize = 4;
 pub(crate) struct ShardingPlan {
     pub(crate) mesh: Mesh,
     ranks: Vec<Capacity>,
-    /// `None` for a mesh with only tensor parallelism, which divides the batch only on request.
+    pub(crate) batching: Batching,
+    /// `None` if nothing calls for dividing it.
     batch: Option<Batch>,
     pub(crate) stages: Vec<Stage>,
     flops: Size,
     weight_bytes: f64,
+}
+
+/// What decides the number of micro-batches, apart from the model and the mesh.
+#[derive(Clone, Copy)]
+pub(crate) struct Batching {
+    pub(crate) requested: Option<NonZeroUsize>,
+    /// See [`Cluster::sends_in_background`](crate::Cluster::sends_in_background).
+    pub(crate) sends_in_background: bool,
+}
+
+impl Batching {
+    /// Whether a second micro-batch would hide the time of the all-reduces.
+    pub(crate) fn overlaps(self, mesh: Mesh) -> bool {
+        self.sends_in_background && mesh.interleaves()
+    }
+
+    /// Whether the mesh or the user counts on a divided batch.
+    fn is_expected(self, mesh: Mesh) -> bool {
+        mesh.data * mesh.pipeline > 1 || self.requested.is_some()
+    }
 }
 
 /// How a pipeline stage is connected to the others.
@@ -87,12 +108,12 @@ impl ShardingPlan {
         graph: &Graph,
         mesh: Mesh,
         ranks: Vec<Capacity>,
-        micro_batches: Option<NonZeroUsize>,
+        batching: Batching,
         assign_stages: impl Fn(&Graph, &[Capacity]) -> Vec<usize>,
     ) -> (Self, Vec<StageGraph>) {
         let flops = graph.nodes().map(flops).fold(Size::ZERO, |total, count| total + count);
         let weight_bytes = graph.nodes().map(weight_bytes).sum();
-        let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 || micro_batches.is_some() {
+        let (batch, micro_batch_graph) = if batching.is_expected(mesh) || batching.overlaps(mesh) {
             let (batch, graph) = shard_batch(graph);
             (Some(batch), Some(graph))
         } else {
@@ -103,7 +124,7 @@ impl ShardingPlan {
         let stage_of = assign_stages(graph, &Capacity::of_stages(mesh, &ranks));
         let subgraphs = cut(graph, &stage_of, mesh.pipeline);
         let stages = connect_stages(graph, &subgraphs, &stage_of);
-        let mut plan = Self { mesh, ranks, batch, stages, flops, weight_bytes };
+        let mut plan = Self { mesh, ranks, batching, batch, stages, flops, weight_bytes };
         let mut graphs = Vec::new();
         for (number, subgraph) in subgraphs.into_iter().enumerate() {
             let shares = plan.tensor_shares(Coordinates { replica: 0, stage: number, shard: 0 });
@@ -149,29 +170,23 @@ impl ShardingPlan {
 
     /// Divides the batch of a call among the replicas, and each replica's rows into micro-batches.
     ///
-    /// Every micro-batch reads all weights again. So unless a number is `requested`, each is made large enough to do
+    /// Every micro-batch reads all weights again. So unless a number is requested, each is made large enough to do
     /// `min_intensity` FLOPs for each byte of weights.
-    pub(crate) fn micro_batches(
-        &self,
-        sizes: &Bindings,
-        requested: Option<NonZeroUsize>,
-        min_intensity: f64,
-    ) -> Result<MicroBatches> {
+    pub(crate) fn micro_batches(&self, sizes: &Bindings, min_intensity: f64) -> Result<MicroBatches> {
         let Mesh { data, pipeline, tensor } = self.mesh;
         let batch_size = self.batch.as_ref().map_or(Ok(1), |batch| sizes.size(&batch.size))?;
         if batch_size > 1
             && let Some(Batch { sharding: Err(reason), .. }) = &self.batch
         {
-            return self.undivided(batch_size, requested, reason);
+            return self.undivided(batch_size, reason);
         }
         let replicas = data.min(batch_size).max(1);
-        let count = match requested {
+        let count = match self.batching.requested {
             Some(count) => count.get(),
-            None if pipeline == 1 => 1,
             None => {
                 let flops = sizes.value(&self.flops).map_or(f64::MAX, |flops| flops as f64) / replicas as f64;
                 let worthwhile = (flops / (min_intensity * self.weight_bytes)) as usize;
-                worthwhile.min(MAX_MICRO_BATCHES_PER_STAGE * pipeline)
+                worthwhile.min(self.useful_micro_batches())
             }
         };
         let rows = Shares::of_replicas(self.mesh, &self.ranks, replicas).ranges(batch_size, 1);
@@ -187,16 +202,26 @@ impl ShardingPlan {
         Ok(MicroBatches { by_replica, batch_size, warning })
     }
 
+    /// The number beyond which more micro-batches gain nothing.
+    fn useful_micro_batches(&self) -> usize {
+        if self.mesh.pipeline > 1 {
+            return MAX_MICRO_BATCHES_PER_STAGE * self.mesh.pipeline;
+        }
+        // A KV cache would have to move, since a decoder's later steps are too small to divide.
+        let has_cache = self.stages[0].call_inputs.iter().any(|port| port.sharding.is_some());
+        if self.batching.overlaps(self.mesh) && !has_cache { 2 } else { 1 }
+    }
+
     /// One micro-batch for a batch that cannot be divided, or an error if the user asked to divide it.
-    fn undivided(&self, batch_size: usize, requested: Option<NonZeroUsize>, reason: &str) -> Result<MicroBatches> {
+    fn undivided(&self, batch_size: usize, reason: &str) -> Result<MicroBatches> {
         let is_data_parallel = self.mesh.data > 1;
         // A graph without FLOPs, such as the glue between two data-dependent sizes, would gain nothing from a split.
         let has_flops = self.flops != 0;
-        if has_flops && (is_data_parallel || requested.is_some_and(|count| count.get() > 1)) {
+        if has_flops && (is_data_parallel || self.batching.requested.is_some_and(|count| count.get() > 1)) {
             return Err(Error::Unsupported(format!("the model cannot be split by rows: {reason}")));
         }
         let mut warning = None;
-        if is_data_parallel || has_flops {
+        if is_data_parallel || (has_flops && self.batching.is_expected(self.mesh)) {
             let message = format!("the batch stays whole: {reason}");
             warning = Some(Warning { kind: WarningKind::IndivisibleBatch, message });
         }

@@ -115,7 +115,7 @@ mod on_mpi {
     #[test]
     fn two_ranks_give_the_results_of_one_device_and_report_once() {
         let folder = Folder::new();
-        for split in ["pipeline --micro-batches 3", "tensor", "data", "auto"] {
+        for split in ["pipeline --micro-batches 3", "tensor", "tensor --micro-batches 3", "data", "auto"] {
             let ran = ranks(&folder, [&format!("run {UPSCALE} --split {split} --output y.npy"); 2]).succeeds();
             assert_eq!(ran.stdout.lines().count(), 1, "{ran:#?}");
             assert_like_one_device(&folder, "y.npy");

@@ -7,6 +7,7 @@ use ferrule_runtime::graph::Tensor;
 use ferrule_runtime::{Data, Error, Result};
 
 use super::mailbox::{Mailbox, Message};
+use super::turns::Turn;
 use super::{Collectives, all_reduce_by_sends};
 
 /// Carries one rank's messages.
@@ -25,14 +26,33 @@ pub(super) trait Transport: Send + Sync {
 
 /// One rank's connection to the others, which implements [`Collectives`].
 pub struct Endpoint {
-    pub(super) rank: usize,
-    pub(super) round: u64,
+    rank: usize,
+    round: u64,
     /// The name of each rank in errors.
-    pub(super) names: Arc<[String]>,
-    pub(super) transport: Arc<dyn Transport>,
+    names: Arc<[String]>,
+    transport: Arc<dyn Transport>,
+    /// If two threads share the rank.
+    turn: Option<Turn>,
 }
 
 impl Endpoint {
+    pub(super) fn new(rank: usize, round: u64, names: &Arc<[String]>, transport: Arc<dyn Transport>) -> Self {
+        Self { rank, round, names: names.clone(), transport, turn: None }
+    }
+
+    /// A task for each of two threads, which do `work` with their number and [take turns](super::turns).
+    pub(crate) fn interleave<T, F>(&self, work: F) -> [impl FnOnce() -> Result<T> + use<T, F>; 2]
+    where
+        F: Fn(usize, &Arc<Self>) -> Result<T> + Clone,
+    {
+        Turn::pair().map(|turn| {
+            let mut world = Self::new(self.rank, self.round, &self.names, self.transport.clone());
+            world.turn = Some(turn.clone());
+            let work = work.clone();
+            move || turn.run(|side| work(side, &Arc::new(world)))
+        })
+    }
+
     /// Tells all ranks that this one has failed. Their receives then return an error with its name and the reason.
     pub fn fail(&self, reason: impl Display) {
         for to in 0..self.size() {
@@ -47,11 +67,21 @@ impl Endpoint {
 
     /// Like [`Collectives::send`], but a rank of this process gets a device's tensor as it is.
     pub(crate) fn send_data(&self, to: usize, data: Data) {
+        self.note_send();
         self.transport.send(to, Message::Tensor { round: self.round, tensor: Ok(data) });
     }
 
     pub(crate) fn receive_data(&self, from: usize) -> Result<Data> {
+        if let Some(turn) = &self.turn {
+            turn.pass()?;
+        }
         self.transport.mailbox().receive(from, self.round, &self.names)
+    }
+
+    fn note_send(&self) {
+        if let Some(turn) = &self.turn {
+            turn.note_send();
+        }
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {
@@ -84,6 +114,7 @@ impl Collectives for Endpoint {
 
     fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
         if self.transport.start_all_reduce(self.round, tensor) {
+            self.note_send();
             self.receive(self.rank)
         } else {
             all_reduce_by_sends(self, tensor)
@@ -100,7 +131,7 @@ pub fn threads(count: usize) -> Vec<Endpoint> {
 pub(crate) fn named_threads(names: &Arc<[String]>) -> Vec<Endpoint> {
     let mailboxes: Arc<[Mailbox]> = names.iter().map(|_| Mailbox::new(names.len())).collect();
     let transport = |rank| Arc::new(InProcess { rank, mailboxes: mailboxes.clone() });
-    (0..names.len()).map(|rank| Endpoint { rank, round: 0, names: names.clone(), transport: transport(rank) }).collect()
+    (0..names.len()).map(|rank| Endpoint::new(rank, 0, names, transport(rank))).collect()
 }
 
 struct InProcess {

@@ -21,6 +21,7 @@ mod mpi;
 mod subgroup;
 mod tensors;
 mod traffic;
+mod turns;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::Tensor;
@@ -34,6 +35,7 @@ pub use self::mpi::Mpi;
 pub(crate) use self::subgroup::Subgroup;
 use self::tensors::{concat, slice, sum};
 pub(crate) use self::traffic::{Traffic, all_reduce_traffic};
+pub(crate) use self::turns::Abandoned;
 
 /// Up to this size, latency matters more than bandwidth, so an all-reduce sends whole tensors in one step.
 const MAX_ONE_STEP_BYTES: usize = 64 << 10;
@@ -95,14 +97,17 @@ fn all_reduce_by_sends(group: &(impl Collectives + ?Sized), tensor: &Tensor) -> 
 }
 
 /// Sends each rank the tensor that `for_rank` gives, and returns what each has sent to this one.
+///
+/// Its own tensor is not sent, since that could overtake the sum of an all-reduce that is under way.
 pub(crate) fn all_to_all(
     group: &(impl Collectives + ?Sized),
     for_rank: impl Fn(usize) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
-    for to in 0..group.size() {
+    let rank = group.rank();
+    for to in (0..group.size()).filter(|&to| to != rank) {
         group.send(to, &for_rank(to)?)?;
     }
-    (0..group.size()).map(|from| group.receive(from)).collect()
+    (0..group.size()).map(|from| if from == rank { for_rank(rank) } else { group.receive(from) }).collect()
 }
 
 #[cfg(test)]

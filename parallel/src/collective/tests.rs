@@ -1,7 +1,9 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::{Error, ErrorKind, Interrupt};
+use parking_lot::Mutex;
 
 use super::mailbox::{Mailbox, Message};
 use super::*;
@@ -33,6 +35,40 @@ fn uneven_slices_are_scattered_and_gathered() {
         assert_eq!(world.all_gather(&local, 1).unwrap(), counting(DType::F32, [4, 2, 3], 3));
         assert_eq!(world.broadcast(1, &Tensor::scalar(world.rank() as i32)).unwrap(), Tensor::scalar(1));
     });
+}
+
+fn in_turns<T: Send>(world: &Endpoint, work: impl Fn(usize, &Arc<Endpoint>) -> Result<T> + Sync) -> [Result<T>; 2] {
+    std::thread::scope(|scope| world.interleave(&work).map(|task| scope.spawn(task)).map(|side| side.join().unwrap()))
+}
+
+#[test]
+fn two_threads_of_a_rank_take_turns_and_get_their_own_sums() {
+    on_each_rank(3, |world| {
+        let order = Mutex::new(Vec::new());
+        // The first side's all-reduces take two steps, and the second's one.
+        let results = in_turns(&world, |side, world| {
+            for _ in 0..2 {
+                order.lock().push(side);
+                let part = |factor| counting(DType::F32, [[20_000, 7][side]], factor);
+                assert_eq!(world.all_reduce(&part(world.rank() + 1))?, part(6));
+            }
+            Ok(())
+        });
+        assert!(results.iter().all(Result::is_ok));
+        assert_eq!(*order.lock(), [0, 1, 1, 0]);
+    });
+}
+
+#[test]
+fn a_thread_that_fails_stops_its_partner() {
+    let ranks = threads(2);
+    for failing in 0..2 {
+        let results = in_turns(&ranks[0], |side, world| {
+            if side == failing { Err(Error::Input("no".into())) } else { world.all_reduce(&Tensor::scalar(1)) }
+        });
+        let is_abandoned = results.map(|result| Abandoned::is_cause_of(&result.unwrap_err()));
+        assert_eq!(is_abandoned, [failing == 1, failing == 0]);
+    }
 }
 
 #[test]

@@ -34,6 +34,8 @@ pub struct Cluster {
     pub inside: Link,
     /// The link between machines.
     pub between: Link,
+    /// Whether a rank can compute while its tensors travel, as with MPI. That is assumed of a description.
+    pub sends_in_background: bool,
     /// Whether the figures were measured, rather than read from a description.
     pub is_measured: bool,
 }
@@ -187,6 +189,7 @@ impl FromStr for Cluster {
             devices_per_node,
             inside,
             between,
+            sends_in_background: true,
             is_measured: false,
         })
     }

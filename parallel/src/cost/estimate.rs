@@ -13,7 +13,7 @@ use crate::links::RankLinks;
 use crate::mesh::{Coordinates, Mesh};
 use crate::rank_graph::rank_graph;
 use crate::shard::WeightShards;
-use crate::sharding_plan::{ShardingPlan, StageGraph};
+use crate::sharding_plan::{Batching, ShardingPlan, StageGraph};
 use crate::shares::{Capacity, are_equally_fast};
 use crate::stages::balanced_stages;
 
@@ -56,15 +56,11 @@ pub(super) fn estimate(
         bytes: device.memory_bytes(),
         is_cpu: device.is_cpu(),
     };
-    let (plan, stages) = ShardingPlan::new(
-        graph,
-        mesh,
-        cluster.devices.iter().map(capacity).collect(),
-        requested_micro_batches,
-        balanced_stages,
-    );
+    let batching = Batching { requested: requested_micro_batches, sends_in_background: cluster.sends_in_background };
+    let (plan, stages) =
+        ShardingPlan::new(graph, mesh, cluster.devices.iter().map(capacity).collect(), batching, balanced_stages);
     let is_cpu = cluster.devices.iter().all(DeviceSpeed::is_cpu);
-    let batches = plan.micro_batches(call, requested_micro_batches, min_arithmetic_intensity(is_cpu))?;
+    let batches = plan.micro_batches(call, min_arithmetic_intensity(is_cpu))?;
     let pieces: usize = batches.by_replica.iter().map(Vec::len).sum();
     let is_concurrent = pieces * mesh.tensor > 1;
     let estimator = Estimator { plan: &plan, stages: &stages, cluster, call, precision, are_alike, is_concurrent };
@@ -129,7 +125,12 @@ impl Estimator<'_> {
                     _ => self.rank(Coordinates { replica, stage, shard }, &sizes)?,
                 });
             }
-            stage_seconds.push(in_step(&ranks) * device.waiting_factor(mesh.tensor));
+            let mut seconds = in_step(&ranks) * device.waiting_factor(mesh.tensor);
+            if micro_batches.len() > 1 && self.plan.batching.overlaps(mesh) {
+                let on_link = ranks[0].link_seconds;
+                seconds = on_link.max(seconds - on_link);
+            }
+            stage_seconds.push(seconds);
             sent_bytes += ranks.iter().map(|cost| cost.sent_bytes).sum::<f64>();
             output_bytes += ranks[0].output_bytes;
             let caches = |cost: &RankCost| cost.cache_bytes * micro_batches.len() as f64;

@@ -35,13 +35,14 @@ pub(crate) fn measure(group: &Arc<ProcessGroup>) -> Result<Cluster> {
     let shared = group.clone();
     let mut clusters = group.run(move |local, world| {
         agree(world, 0, &[])?;
-        measure_rank(&shared.local_ranks[local].backends, &shared.devices[world.rank()], &**world)
+        measure_rank(&shared, local, &**world)
     })?;
     Ok(clusters.swap_remove(0))
 }
 
-fn measure_rank(backends: &[Arc<dyn Backend>], device: &RankDevice, world: &dyn Collectives) -> Result<Cluster> {
-    let probes = Probes::new(backends, device)?;
+fn measure_rank(group: &ProcessGroup, local: usize, world: &dyn Collectives) -> Result<Cluster> {
+    let device = &group.devices[world.rank()];
+    let probes = Probes::new(&group.local_ranks[local].backends, device)?;
     let concurrent = probes.speed(device, Some(world))?;
     let alone = if world.rank() == 0 { Some(probes.speed(device, None)?) } else { None };
     barrier(world)?;
@@ -51,7 +52,15 @@ fn measure_rank(backends: &[Arc<dyn Backend>], device: &RankDevice, world: &dyn 
     let alone = ranks[0].alone.take().expect("the first rank was timed alone");
     let link = ranks[0].link;
     let devices = ranks.into_iter().map(|rank| rank.concurrent).collect();
-    Ok(Cluster { devices, alone, devices_per_node: world.size(), inside: link, between: link, is_measured: true })
+    Ok(Cluster {
+        devices,
+        alone,
+        devices_per_node: world.size(),
+        inside: link,
+        between: link,
+        sends_in_background: group.is_multi_process(),
+        is_measured: true,
+    })
 }
 
 /// A model that repeats one layer, and an input that keeps the device busy.

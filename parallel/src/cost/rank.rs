@@ -18,6 +18,8 @@ use crate::collective::all_reduce_traffic;
 pub(super) struct RankCost {
     /// The seconds up to the end of each collective, and after the last.
     pub(super) phases: Vec<f64>,
+    /// The part of that time in which tensors are on a link.
+    pub(super) link_seconds: f64,
     pub(super) sent_bytes: f64,
     /// Of the outputs that go to the caller.
     pub(super) output_bytes: f64,
@@ -86,7 +88,8 @@ impl RankEstimator<'_> {
 
     /// The seconds of a collective.
     fn communicate(&self, node: Node<'_>, collective: &Collective, cost: &mut RankCost) -> Result<f64> {
-        let mut seconds = 0.0;
+        let mut link_seconds = 0.0;
+        let mut copy_seconds = 0.0;
         match collective {
             Collective::Exchange { sends, .. } => {
                 // All sends are posted at once, so their latencies overlap.
@@ -95,20 +98,22 @@ impl RankEstimator<'_> {
                     let link = self.cluster.link(self.rank, receiver);
                     let bytes = self.bytes(node.input(1 + position))?;
                     latency = latency.max(link.seconds(0.0));
-                    seconds += link.seconds(bytes) - link.seconds(0.0) + self.device.host_copy_seconds(bytes);
+                    link_seconds += link.seconds(bytes) - link.seconds(0.0);
+                    copy_seconds += self.device.host_copy_seconds(bytes);
                     cost.sent_bytes += bytes;
                 }
-                seconds += latency;
+                link_seconds += latency;
             }
             Collective::AllReduce { ranks } => {
                 let bytes = self.bytes(node.input(1))?;
                 let sent_bytes = all_reduce_traffic(bytes as usize, ranks.len()).1 as f64;
-                seconds += self.cluster.link(ranks.start, ranks.end - 1).seconds(sent_bytes)
-                    + self.device.host_copy_seconds(bytes);
+                link_seconds += self.cluster.link(ranks.start, ranks.end - 1).seconds(sent_bytes);
+                copy_seconds += self.device.host_copy_seconds(bytes);
                 cost.sent_bytes += sent_bytes;
             }
         }
-        Ok(seconds)
+        cost.link_seconds += link_seconds;
+        Ok(link_seconds + copy_seconds)
     }
 
     /// The seconds of a part that the device computes. Its memory is added to `cost`.

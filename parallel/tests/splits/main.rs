@@ -284,6 +284,21 @@ fn a_plan_prices_half_precision_and_waiting() {
 }
 
 #[test]
+fn a_plan_hides_all_reduces_behind_a_second_micro_batch() {
+    let tensor_parallel = |micro_batches: Option<NonZeroUsize>| {
+        let text = "devices_per_node = 2\ninside = { gbps = 0.00005, latency_us = 0 }\n\
+                    device = { gflops = 0.001, gbps = 10, memory_gib = 1 }";
+        let inputs = Example::from([("x".into(), noise(&[16, 5, 36]))]);
+        let splits = plan(&transformer(2), &inputs, &text.parse().unwrap(), micro_batches, Precision::Auto);
+        splits.unwrap().estimates.pop().unwrap()
+    };
+    let overlapped = tensor_parallel(None);
+    assert_eq!(overlapped.micro_batches, 2);
+    let gain = tensor_parallel(NonZeroUsize::new(1)).latency.div_duration_f64(overlapped.latency);
+    assert!((1.5..2.01).contains(&gain), "{gain}");
+}
+
+#[test]
 fn calls_start_no_threads() {
     let gpus = gpu::MockGpu::several(3);
     let session = session(&transformer(2), gpu::split(&gpus, "tensor"));
@@ -314,7 +329,8 @@ fn a_device_that_fails_ends_the_call_and_is_named() {
     for strategy in ["pipeline", "tensor", "data"] {
         for failing in 0..3 {
             let devices = [0, 1, 2].map(|rank| SpyBackend { fails: rank == failing, ..SpyBackend::default() });
-            let error = session(&transformer(3), split_over(&devices, strategy)).run([("x", noise(&[3, 5, 36]))]);
+            let backend = split_over(&devices, strategy).with_micro_batches(NonZeroUsize::new(3 - failing).unwrap());
+            let error = session(&transformer(3), backend).run([("x", noise(&[3, 5, 36]))]);
             assert_eq!(error.unwrap_err().to_string(), format!("reference (rank {failing}): it is lost"));
         }
     }

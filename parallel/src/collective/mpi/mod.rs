@@ -139,7 +139,7 @@ impl Mpi {
     pub fn round(&self) -> Endpoint {
         let Connection { rank, names, rounds, .. } = &*self.connection;
         let round = rounds.fetch_add(1, Ordering::Relaxed);
-        Endpoint { rank: *rank, round, names: names.clone(), transport: self.connection.clone() }
+        Endpoint::new(*rank, round, names, self.connection.clone())
     }
 }
 
