@@ -15,6 +15,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
 
 use crate::errors::{self, InputError};
+use crate::spare::Home;
 use crate::types;
 
 /// The elements of a dense array, which it keeps alive.
@@ -110,11 +111,25 @@ pub(crate) fn writable(tensor: Tensor) -> graph::Result<BytesMut> {
 /// The memory behind an array.
 #[pyclass(frozen, module = "ferrule._native")]
 struct Memory {
-    _bytes: BytesMut,
+    bytes: BytesMut,
+    home: Option<Home>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Some(home) = self.home.take() {
+            home.give_back(std::mem::take(&mut self.bytes));
+        }
+    }
 }
 
 /// A writable array, which takes over the tensor's memory unless something else shares that.
 pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    to_array_of(None, py, tensor)
+}
+
+/// The same, for memory that may go back to a session.
+pub(crate) fn to_array_of(home: Option<Home>, py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     if let Ok(strings) = tensor.strings() {
         return helper(py, "of_strings")?.call1((strings.collect::<Vec<_>>(), &tensor.shape()[..]));
     }
@@ -123,7 +138,7 @@ pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyA
     let tensor = if dtype.bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
     let mut bytes = writable(tensor).map_err(errors::of_call)?;
     let start = bytes.as_mut_ptr();
-    let memory = Bound::new(py, Memory { _bytes: bytes })?;
+    let memory = Bound::new(py, Memory { bytes, home })?;
     // SAFETY: `memory` holds these elements, and only the array will touch them.
     unsafe { view(start, dtype, &shape, true, memory.into_any()) }
 }

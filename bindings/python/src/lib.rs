@@ -17,6 +17,7 @@ mod reports;
 mod session;
 mod settings;
 mod source;
+mod spare;
 mod stream;
 mod targets;
 mod types;

@@ -1,5 +1,7 @@
 //! The outputs that a call asks for, as Python's objects.
 
+use std::sync::Arc;
+
 use ferrule_api::graph::{Port, Signature};
 use ferrule_api::runtime::Data;
 use ferrule_api::{DType, Outputs};
@@ -11,12 +13,15 @@ use crate::arrays;
 use crate::buffer::Buffer;
 use crate::errors::InputError;
 use crate::fork::Maker;
+use crate::spare::SpareMemory;
 use crate::value::Value;
 
 /// What an output becomes.
 #[derive(Clone, Copy)]
-pub(crate) enum Form {
+pub(crate) enum Form<'a> {
     Array,
+    /// An array whose memory a later call may use again.
+    Recycled(&'a Arc<SpareMemory>),
     /// Strings and maps are no buffers, and become what they do with `Array`.
     Buffer,
     /// It stays on its device.
@@ -52,7 +57,7 @@ pub(crate) fn to_python<'py>(
     py: Python<'py>,
     port: &Port,
     mut tensors: Vec<Data>,
-    form: Form,
+    form: Form<'_>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let convert = |data: Data| {
         if let Form::Value(maker) = form {
@@ -67,6 +72,8 @@ pub(crate) fn to_python<'py>(
             arrays::helper(py, "maps")?.call1((rows, arrays::to_array(py, keys.clone())?))
         } else if matches!(form, Form::Buffer) && tensor.dtype() != DType::String {
             Buffer::take(tensor)?.into_bound_py_any(py)
+        } else if let Form::Recycled(spare) = form {
+            arrays::to_array_of(spare.home(port, &tensor), py, tensor)
         } else {
             arrays::to_array(py, tensor)
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ferrule_api::graph::Port;
 use ferrule_api::runtime::tune::Tunings;
@@ -17,6 +18,7 @@ use crate::outputs::{self, Form};
 use crate::reports::{self, Device};
 use crate::settings::Settings;
 use crate::source::CopyingSource;
+use crate::spare::SpareMemory;
 use crate::stream::{self, Stream};
 use crate::targets::Targets;
 use crate::value::{self, Value};
@@ -27,6 +29,7 @@ pub(crate) struct Session {
     compiled: ferrule_api::Session,
     source: CopyingSource,
     tunings: Tunings,
+    spare: Arc<SpareMemory>,
     maker: Maker,
 }
 
@@ -48,7 +51,7 @@ impl Session {
         let open = || {
             let source = CopyingSource::new(settings.model()?);
             let compiled = ferrule_api::Session::new(source.clone(), backends, options)?;
-            Ok(Self { compiled, source, tunings, maker })
+            Ok(Self { compiled, source, tunings, spare: SpareMemory::new(), maker })
         };
         interruptible(py, errors::of_model, || watched(&interrupts, open))
     }
@@ -93,7 +96,11 @@ impl Session {
         reports::add_events(events, profile)?;
         targets.fill(&wanted, &mut results)?;
 
-        let on_host = if buffers.is_some() { Form::Buffer } else { Form::Array };
+        let on_host = match buffers {
+            Some(_) => Form::Buffer,
+            None if on_device.is_empty() => Form::Recycled(&self.spare),
+            None => Form::Array,
+        };
         let to_python = |(port, tensors): (&&Port, Vec<Data>)| {
             let form = if contains(&keep, &port.name) { Form::Value(self.maker) } else { on_host };
             outputs::to_python(py, port, tensors, form)
@@ -180,6 +187,9 @@ impl Session {
     ) -> ferrule_api::Result<(Outputs<Data>, Option<Profile>)> {
         if targets.has_direct() {
             return Ok((targets.run(&self.compiled, inputs)?, None));
+        }
+        if !is_profiled && keep.is_empty() {
+            return Ok((self.spare.run(&self.compiled, inputs)?, None));
         }
         if !is_profiled {
             return Ok((self.compiled.run_keeping(inputs, keep)?, None));

@@ -104,6 +104,26 @@ def test_outputs_are_writable_and_share_nothing(device: str) -> None:
     assert x.tolist() == [1, 2] and outputs[3].tolist() == [6, 7]
 
 
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_a_large_output_takes_the_memory_of_a_dropped_one_and_of_no_other(device: str) -> None:
+    session = ferrule.InferenceSession(parse("twice (float[n] x) => (float[n] y) { y = Add(x, x) }"), device=device)
+
+    def twice(value: float, size: int = 100_000) -> np.ndarray:
+        return session.run(None, {"x": np.full(size, value, np.float32)})[0]
+
+    view = twice(1)[5:]
+    second = twice(2)
+    address = second.ctypes.data
+    del second
+    # Had that memory been freed, one of these would probably take it.
+    others = [np.zeros(100_016, np.float32) for _ in range(4)]
+    third = twice(3)
+    assert third.ctypes.data == address and third.flags.writeable
+    assert (view == 2).all() and (third == 6).all() and not np.any(others)
+    del third
+    assert_array_equal(twice(4, 100_001), np.full(100_001, 8))
+
+
 def test_an_input_that_shapes_the_graph_may_be_changed_in_place() -> None:
     model = parse("fold (float[8, 6] x, int64[1] axes) => (float[] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
     session, axes = ferrule.InferenceSession(model), np.array([0])

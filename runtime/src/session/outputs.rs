@@ -19,7 +19,8 @@ impl<T> Outputs<T> {
         Self { names, values }
     }
 
-    pub(super) fn try_map<U>(&self, mut map: impl FnMut(&str, &T) -> Result<U>) -> Result<Outputs<U>> {
+    /// The same outputs, each converted by `map`, which also gets its name.
+    pub fn try_map<U>(&self, mut map: impl FnMut(&str, &T) -> Result<U>) -> Result<Outputs<U>> {
         Ok(Outputs::new(self.names.clone(), self.iter().map(|(name, value)| map(name, value)).collect::<Result<_>>()?))
     }
 
