@@ -79,7 +79,8 @@ pub(super) fn estimate(
     }
     let slowest = replicas.iter().map(|cost| cost.seconds).fold(0.0, f64::max);
     let mut seconds = slowest * cluster.devices[0].waiting_factor(replicas.len());
-    if pieces > 1 {
+    // Micro-batches of a plain tensor split end on the caller's own rank.
+    if pieces > 1 && mesh.data * mesh.pipeline > 1 {
         seconds += cluster.link(0, mesh.devices() - 1).seconds(output_bytes);
     }
     // An idle replica holds its weights too.
