@@ -82,12 +82,17 @@ fn rows_per_second(predicted: &SplitEstimates, estimate: &CostEstimate) -> f64 {
     predicted.rows as f64 / estimate.latency.as_secs_f64()
 }
 
+/// From the least that a device needs to the most.
+fn memory_range(bytes: &[u64]) -> String {
+    let least = text::bytes(bytes.iter().min().copied());
+    let most = text::bytes(bytes.iter().max().copied());
+    if least == most { most } else { format!("{least} to {most}") }
+}
+
 fn print_estimates(predicted: &SplitEstimates) -> Result<()> {
     let speedup = |estimate: &CostEstimate| predicted.estimates[0].latency.div_duration_f64(estimate.latency);
     let row = |estimate: &CostEstimate| {
-        let mut memory: Vec<_> = estimate.memory_bytes.iter().map(|&bytes| text::bytes(bytes)).collect();
-        memory.dedup();
-        let memory = text::abridged(memory.into_iter(), 4) + if estimate.fits { "" } else { " (too much)" };
+        let memory = memory_range(&estimate.memory_bytes) + if estimate.fits { "" } else { " (too much)" };
         let rate = format!("{:.1}", rows_per_second(predicted, estimate));
         let speed = format!("{:.2}×", speedup(estimate));
         let traffic = text::bytes(estimate.traffic_bytes);
