@@ -246,18 +246,21 @@ fn quotient<I: Int>(a: I, b: I) -> I {
     select(trivial, a * b, a / select(trivial, I::from_int(1), b))
 }
 
+/// It masks no 64-bit value, on which lavapipe's compiler overruns its stack if subgroups have 16 threads.
 #[cube]
 fn integer_power<I: Int>(base: I, exponent: I) -> I {
     let zero = I::from_int(0);
     let one = I::from_int(1);
     let negative = exponent < zero;
-    let mut power = select(negative && (base != one) && !is_minus_one::<I>(base), zero, one);
-    let mut bits = select(negative, exponent & one, exponent);
+    // Only 1 and −1 have a whole inverse, which is the base itself. One factor is taken first, so that negating cannot overflow.
+    let inverse = select((base == one) || is_minus_one::<I>(base), base, zero);
+    let mut power = select(negative, inverse, one);
+    let mut bits = select(negative, zero - (exponent + one), exponent);
     let mut square = base;
     while bits > zero {
-        power *= select(bits & one == one, square, one);
+        power *= select(u32::cast_from(bits) & 1 == 1, square, one);
         square = square * square;
-        bits /= one + one;
+        bits >>= one;
     }
     power
 }
