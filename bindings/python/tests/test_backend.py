@@ -31,6 +31,14 @@ class Runner(BackendTest):
             super().assert_similar_outputs(wanted, own, rtol, atol, model_dir)
 
 
+class SeededBackend(backend.Backend):
+    """Without a seed, a case that is listed for its random numbers would pass now and then."""
+
+    @classmethod
+    def prepare(cls, model: Any, device: str | None = "CPU", **kwargs: Any) -> backend.BackendRep:
+        return super().prepare(model, device, seed=0, **kwargs)
+
+
 def status(case: unittest.TestCase) -> str:
     """How a case ends, in the words of `ferrule check`."""
     try:
@@ -50,7 +58,7 @@ def test_the_runner_agrees_with_ferrule_check() -> None:
     known = {line.split()[0]: line.split()[1] for line in lines if not line.startswith("#")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some cases overflow or divide by zero on purpose
-        cases = Runner(backend.Backend, __name__).test_cases["OnnxBackendNodeModelTest"]
+        cases = Runner(SeededBackend, __name__).test_cases["OnnxBackendNodeModelTest"]
     names = [name for name in unittest.defaultTestLoader.getTestCaseNames(cases) if name.endswith("_cpu")]
     statuses = {name.removesuffix("_cpu"): status(cases(name)) for name in names}
     assert {name: own for name, own in statuses.items() if own != "pass"} == known
