@@ -9,7 +9,7 @@ use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Options, Result};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::collective::{Abandoned, Collectives, Endpoint, PeerError, all_to_all, named_threads};
+use crate::collective::{Abandoned, Collectives, Endpoint, PeerError, all_to_all, is_caused_by, named_threads};
 use crate::links::{self, RankLinks};
 use crate::workers::Workers;
 
@@ -174,7 +174,7 @@ impl ProcessGroup {
     ) -> Result<Vec<T>> {
         let no_thread = |error| Error::device(world.name(), format!("a micro-batch has no thread: {error}"));
         let mut results = self.workers.run(world.interleave(work).into()).map_err(no_thread)?;
-        results.retain(|result| !result.as_ref().is_err_and(Abandoned::is_cause_of));
+        results.retain(|result| !result.as_ref().is_err_and(is_caused_by::<Abandoned>));
         results.into_iter().collect()
     }
 }
@@ -186,7 +186,7 @@ fn run_rank<T>(world: &Endpoint, first_error: &Mutex<Option<Error>>, work: impl 
         Ok(Err(error)) => error,
         Err(_) => Error::device(world.name(), "it panicked"),
     };
-    if PeerError::is_cause_of(&error) {
+    if is_caused_by::<PeerError>(&error) {
         // It already names the rank at fault, and the other ranks find out in the same way as this one.
         first_error.lock().get_or_insert(error);
     } else {

@@ -41,12 +41,6 @@ pub(crate) enum PeerError {
     Mismatch,
 }
 
-impl PeerError {
-    pub(crate) fn is_cause_of(error: &Error) -> bool {
-        matches!(error, Error::Device { cause, .. } if cause.is::<Self>())
-    }
-}
-
 pub(super) struct Mailbox {
     /// One for each sender.
     queues: Mutex<Vec<PeerQueue>>,

@@ -23,9 +23,9 @@ mod tensors;
 mod traffic;
 mod turns;
 
-use ferrule_runtime::Result;
 use ferrule_runtime::graph::Tensor;
 use ferrule_runtime::tensor_core::split_range;
+use ferrule_runtime::{Error, Result};
 
 pub(crate) use self::endpoint::named_threads;
 pub use self::endpoint::{Endpoint, threads};
@@ -108,6 +108,11 @@ pub(crate) fn all_to_all(
         group.send(to, &for_rank(to)?)?;
     }
     (0..group.size()).map(|from| if from == rank { for_rank(rank) } else { group.receive(from) }).collect()
+}
+
+/// Whether it is a device's error with a cause of this type.
+pub(crate) fn is_caused_by<Cause: std::error::Error + 'static>(error: &Error) -> bool {
+    matches!(error, Error::Device { cause, .. } if cause.is::<Cause>())
 }
 
 #[cfg(test)]

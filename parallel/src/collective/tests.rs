@@ -66,7 +66,7 @@ fn a_thread_that_fails_stops_its_partner() {
         let results = in_turns(&ranks[0], |side, world| {
             if side == failing { Err(Error::Input("no".into())) } else { world.all_reduce(&Tensor::scalar(1)) }
         });
-        let is_abandoned = results.map(|result| Abandoned::is_cause_of(&result.unwrap_err()));
+        let is_abandoned = results.map(|result| is_caused_by::<Abandoned>(&result.unwrap_err()));
         assert_eq!(is_abandoned, [failing == 1, failing == 0]);
     }
 }
@@ -105,11 +105,11 @@ fn a_rank_that_fails_or_ends_is_named_to_those_who_wait() {
 fn errors_that_another_rank_causes_are_told_by_their_type() {
     let mut ranks = threads(2);
     drop(ranks.pop());
-    assert!(PeerError::is_cause_of(&ranks[0].receive(1).unwrap_err()));
+    assert!(is_caused_by::<PeerError>(&ranks[0].receive(1).unwrap_err()));
     ranks[0].fail("it is on fire");
-    assert!(PeerError::is_cause_of(&ranks[0].receive(0).unwrap_err()));
+    assert!(is_caused_by::<PeerError>(&ranks[0].receive(0).unwrap_err()));
     // A name that looks like a rank's is not enough.
-    assert!(!PeerError::is_cause_of(&Error::device("rank 1", "it is on fire")));
+    assert!(!is_caused_by::<PeerError>(&Error::device("rank 1", "it is on fire")));
 }
 
 #[test]

@@ -36,12 +36,6 @@ struct State {
 #[error("its other thread has failed")]
 pub(crate) struct Abandoned;
 
-impl Abandoned {
-    pub(crate) fn is_cause_of(error: &Error) -> bool {
-        matches!(error, Error::Device { cause, .. } if cause.is::<Self>())
-    }
-}
-
 impl Turn {
     /// The first has the turn.
     pub(super) fn pair() -> [Self; 2] {
