@@ -104,7 +104,6 @@ def test_outputs_are_writable_and_share_nothing(device: str) -> None:
     assert x.tolist() == [1, 2] and outputs[3].tolist() == [6, 7]
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
 def test_a_large_output_takes_the_memory_of_a_dropped_one_and_of_no_other(device: str) -> None:
     session = ferrule.InferenceSession(parse("twice (float[n] x) => (float[n] y) { y = Add(x, x) }"), device=device)
 

@@ -68,7 +68,7 @@ def test_inputs_and_outputs_go_by_name_or_in_order(device: str) -> None:
     assert backend.supports_device(device.upper()) and not backend.supports_device("CUDA")
     model, row = backend.prepare(onnx.load_from_string(ARITHMETIC), device), np.array([[1, 2, 3]], np.float32)
     assert model.run([row, row])[0].tolist() == [[2, 4, 6]]
-    assert model.run({"b": row, "a": row})["product"].tolist() == [[1, 4, 9]]  # type: ignore[call-overload]
+    assert model.run({"b": row, "a": row})["product"].tolist() == [[1, 4, 9]]
 
 
 def test_a_model_may_be_a_path_its_bytes_or_a_session(tmp_path: Path) -> None:

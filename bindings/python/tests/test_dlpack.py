@@ -36,7 +36,7 @@ class Foreign:
 class Legacy(Foreign):
     """One from before DLPack had versions."""
 
-    def __dlpack__(self, stream: None = None) -> Any:  # type: ignore[override]
+    def __dlpack__(self, stream: None = None) -> Any:
         return self.tensor.__dlpack__()
 
 
@@ -94,7 +94,7 @@ def test_bf16_goes_through_a_run(device: str) -> None:
 )
 def test_a_feed_may_have_any_strides(array: Any) -> None:
     session = ferrule.InferenceSession(identity(), device="cpu")
-    for feed in (Foreign(array), array.__dlpack__(max_version=(1, 0)), session.upload(Foreign(array))):  # type: ignore[arg-type]
+    for feed in (Foreign(array), array.__dlpack__(max_version=(1, 0)), session.upload(Foreign(array))):
         assert_array_equal(session.run(None, {"x": feed})[0], array, strict=True)
 
 

@@ -194,7 +194,7 @@ def test_a_fallback_must_be_asked_for() -> None:
         def run(self, *arguments: Any) -> None:
             raise ferrule.DeviceLostError("the device was lost")
 
-    session._session = Lost()  # type: ignore[assignment]
+    session._session = Lost()
     with pytest.raises(ferrule.DeviceLostError):
         session.run(None, FEED)
     session.enable_fallback()
